@@ -1,0 +1,1 @@
+"""Pure decisions: how much a node may spend, when, and on what."""

@@ -1,0 +1,1 @@
+"""What the node knows of its battery and panel."""

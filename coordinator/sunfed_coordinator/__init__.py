@@ -1,0 +1,1 @@
+"""The coordinator: selection, aggregation, rounds and reports."""

@@ -1,0 +1,1 @@
+"""What both ends share: messages, transfer, the update codec, the MQTT link and the store."""

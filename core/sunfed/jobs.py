@@ -1,0 +1,140 @@
+"""The slow work that a state machine asks for, and what comes back. Tensors stay in blobs, named by digest."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from sunfed.methods import Batch, Epochs, Prune, Recipe
+from sunfed.records import Amount, Blob, Classes, Count, Digest, Record, Share, Text
+
+
+class Config(Record):
+    """One way to train for a round: a row of the planner's table."""
+
+    epochs: Epochs
+    batch: Batch
+    prune: Prune = 0.0
+    int8: bool = False
+    distill: bool = False
+
+    def __str__(self) -> str:
+        options = [f"pruned {self.prune:.0%}"] * (self.prune > 0) + ["INT8"] * self.int8 + ["distilled"] * self.distill
+        return ", ".join([f"{self.epochs} epoch{'s' * (self.epochs > 1)}", f"batch {self.batch}", *options])
+
+
+class Cost(Record):
+    energy_j: Amount
+    time_s: Amount
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(energy_j=self.energy_j + other.energy_j, time_s=self.time_s + other.time_s)
+
+
+class Size(Record):
+    """What a model weighs at one pruning ratio: multiply-adds of one sample's forward pass, and values to send."""
+
+    prune: Prune
+    macs: Count
+    values: Count
+
+
+class Card(Record):
+    """Enough for a node to build a model and to plan its cost. It names no code and no path."""
+
+    task: Text
+    architecture: Text
+    arguments: Text = "{}"  # JSON, for the architecture's constructor
+    image_px: Annotated[int, Field(ge=1, le=1024)] | None = None
+    mean: Annotated[tuple[float, ...], Field(max_length=4)] = ()
+    std: Annotated[tuple[Annotated[float, Field(gt=0)], ...], Field(max_length=4)] = ()
+    # The unpruned model first, then each ratio of the recipe that this model supports.
+    sizes: Annotated[tuple[Size, ...], Field(min_length=1, max_length=128)]
+
+
+class Route(Record):
+    """How to come by a model: fetch it whole (no `base`), or fetch patches and apply them to a model already held."""
+
+    model: Digest
+    base: Digest | None
+    blobs: Annotated[tuple[Blob, ...], Field(max_length=64)]
+
+
+class Survey(Record):
+    """Count this node's training data."""
+
+    kind: Literal["survey"] = "survey"
+
+
+class Surveyed(Record):
+    kind: Literal["surveyed"] = "surveyed"
+    samples: Count
+    classes: Classes
+
+
+class Create(Record):
+    """Build the first model, with a row for each class that the task itself knows of (perhaps none)."""
+
+    kind: Literal["create"] = "create"
+    recipe: Recipe
+
+
+class Created(Record):
+    kind: Literal["created"] = "created"
+    card: Card
+    weights: Blob
+    has_test_data: bool
+
+
+class Apply(Record):
+    """Patch the blob `base`, and check that the result has the fingerprint `model`."""
+
+    kind: Literal["apply"] = "apply"
+    base: Digest
+    patches: tuple[Digest, ...]
+    model: Digest
+
+
+class Applied(Record):
+    kind: Literal["applied"] = "applied"
+    weights: Blob
+
+
+class Train(Record):
+    kind: Literal["train"] = "train"
+    card: Card
+    weights: Digest
+    config: Config
+    recipe: Recipe
+    seed: int
+    residual: Digest | None  # what rounding left out of this node's earlier updates
+
+
+class Trained(Record):
+    kind: Literal["trained"] = "trained"
+    update: Blob
+    residual: Blob | None
+    samples: Count
+
+
+class Evaluate(Record):
+    kind: Literal["evaluate"] = "evaluate"
+    card: Card
+    weights: Digest
+
+
+class Evaluated(Record):
+    """Accuracy on all the test data. A class that the model lacks counts as wrong."""
+
+    kind: Literal["evaluated"] = "evaluated"
+    accuracy: Share
+    by_class: dict[str, Share]
+
+
+class Failed(Record):
+    kind: Literal["failed"] = "failed"
+    reason: Text
+    bad_input: bool = False
+
+
+WorkerJob = Annotated[Survey | Create | Apply | Train | Evaluate, Field(discriminator="kind")]
+WorkerResult = Annotated[Surveyed | Created | Applied | Trained | Evaluated | Failed, Field(discriminator="kind")]

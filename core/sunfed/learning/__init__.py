@@ -1,0 +1,1 @@
+"""All torch code. Only workers and the emulator's in-process trainer import it."""

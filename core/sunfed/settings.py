@@ -1,0 +1,111 @@
+"""Reads TOML settings and `--set` overrides, and explains what is wrong with them."""
+
+import difflib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_args
+
+import tomli
+from pydantic import AfterValidator, BaseModel, ValidationError, ValidationInfo
+
+from sunfed.errors import InputError
+from sunfed.records import Record
+
+Table = dict[str, Any]
+SettingsT = TypeVar("SettingsT", bound=Record)
+
+
+def locate(value: str, info: ValidationInfo) -> str:
+    """Make a path absolute: from its file's folder if the file gave it, else from the working directory."""
+    context = info.context or {}
+    typed = any(value == given or (isinstance(given, list) and value in given) for given in context.get("typed", ()))
+    return str((Path() if typed else context.get("folder", Path())).joinpath(Path(value).expanduser()).absolute())
+
+
+Location = Annotated[str, AfterValidator(locate)]
+
+
+def read_toml(path: Path) -> Table:
+    try:
+        return tomli.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Give the path of a TOML file.") from error
+    except (tomli.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path}: {error}. Correct that place, and save the file as UTF-8 TOML.") from error
+
+
+def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> Table:
+    merged = dict(base)
+    for key, value in over.items():
+        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = merge(merged[key], value) if both_tables else value
+    return merged
+
+
+def parse_overrides(assignments: Iterable[str]) -> Table:
+    """Turn `a.b=VALUE` into tables. VALUE is TOML, or else plain text, so that names and paths need no quotes."""
+    table: Table = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"--set {assignment}: write KEY=VALUE, such as --set fleet.nodes=5.")
+        try:
+            value = tomli.loads(f"value = {text}")["value"]
+        except tomli.TOMLDecodeError:
+            value = text
+        for part in reversed(key.strip().split(".")):
+            value = {part: value}
+        table = merge(table, value)
+    return table
+
+
+def validate(model: type[SettingsT], table: Table, source: Path, overrides: Table | None = None) -> SettingsT:
+    """Check the table that was read from `source`, with `overrides` laid over it."""
+    typed = dict(_leaves(overrides or {}))
+    context = {"folder": source.parent, "typed": list(typed.values())}
+    try:
+        return model.model_validate(merge(table, overrides or {}), context=context)
+    except ValidationError as error:
+        key, problem = _explain(model, error.errors()[0])
+        origin = "--set" if any(f"{name}.".startswith(f"{key}.") for name in typed) else source
+        raise InputError(f"{origin}: {problem}") from error
+
+
+def _leaves(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _section(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and not get_args(annotation) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_section, get_args(annotation))), None)
+
+
+def _keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in model.model_fields.items():
+        yield prefix + name
+        if section := _section(field.annotation):
+            yield from _keys(section, f"{prefix}{name}.")
+
+
+def _explain(model: type[BaseModel], error: Mapping[str, Any]) -> tuple[str, str]:
+    known = list(_keys(model))
+    key = ".".join(part for part in error["loc"] if isinstance(part, str))
+    if error["type"] == "extra_forbidden":
+        section, _, name = key.rpartition(".")
+        misplaced = [other for other in known if other.rpartition(".")[2] == name]
+        near = misplaced or difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.8)
+        beside = ", ".join(other for other in known if other.rpartition(".")[0] == section)
+        return key, f"unknown key {key}. " + (f"Did you mean {near[0]}?" if near else f"Use one of: {beside}.")
+    while key and key not in known:  # pydantic appends the names of union members
+        key = key.rpartition(".")[0]
+    if error["type"] == "missing":
+        return key, f"{key} is missing. Add it."
+    remedy = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+    if isinstance(error["input"], dict) and error["type"] == "value_error":
+        return key, f"{remedy}."
+    return key, f"{key} = {error['input']!r}: {remedy}."

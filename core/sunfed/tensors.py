@@ -1,0 +1,58 @@
+"""The stored and wire form of named arrays: safetensors inside zstandard, behind a version. Nothing is pickled."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+
+import numpy as np
+import safetensors.numpy
+import zstandard
+
+from sunfed.errors import PeerError
+from sunfed.records import MAX_BLOB_BYTES
+
+Tensors = dict[str, np.ndarray]
+
+HEADER = b"SFT1"
+CLASSES = "classes"  # in a model: the names of the head's rows, as JSON
+HEAD_WEIGHT, HEAD_BIAS = "head.weight", "head.bias"
+
+
+def encode(tensors: Tensors) -> bytes:
+    # np.ascontiguousarray would turn a zero-dimensional array into a vector.
+    plain = safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in tensors.items()})
+    # Exponent bytes compress and mantissa bytes do not, so each byte of a word goes to a plane of its own.
+    words = np.frombuffer(plain + bytes(-len(plain) % 4), np.uint8).reshape(-1, 4)
+    planes = words.T.tobytes()
+    return HEADER + bytes([-len(plain) % 4]) + zstandard.compress(planes, 1)
+
+
+def decode(data: bytes) -> Tensors:
+    if not data.startswith(HEADER):
+        raise PeerError(f"tensors start with {data[:4]!r}, not {HEADER!r}: they come from another version of sunfed")
+    try:
+        frame = memoryview(data)[len(HEADER) + 1 :]
+        if not 0 < zstandard.frame_content_size(frame) <= MAX_BLOB_BYTES:
+            raise PeerError(f"tensors would unpack to nothing, or to more than {MAX_BLOB_BYTES} bytes")
+        planes = np.frombuffer(zstandard.decompress(frame), np.uint8).reshape(4, -1)
+        plain = np.stack(tuple(planes), axis=1).reshape(-1)[: planes.size - data[len(HEADER)]]
+        return safetensors.numpy.load(plain.tobytes())
+    except (zstandard.ZstdError, safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+        raise PeerError(f"tensors are damaged: {error}") from error
+
+
+def fingerprint(tensors: Tensors) -> str:
+    """Identify a model by its values alone, whichever library versions encoded it."""
+    hasher = hashlib.sha256()
+    for name, array in sorted(tensors.items()):
+        hasher.update(f"{name} {array.dtype.str} {array.shape}".encode())
+        hasher.update(np.ascontiguousarray(array).data)
+    return hasher.hexdigest()
+
+
+def pack_names(names: Sequence[str]) -> np.ndarray:
+    return np.frombuffer(json.dumps(list(names)).encode(), np.uint8)
+
+
+def unpack_names(array: np.ndarray) -> list[str]:
+    return json.loads(array.tobytes())
