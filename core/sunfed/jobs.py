@@ -1,9 +1,11 @@
 """The slow work that a state machine asks for, and what comes back. Tensors stay in blobs, named by digest."""
 
-from typing import Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from sunfed.errors import InputError, PeerError
 from sunfed.methods import Batch, Epochs, Prune, Recipe
 from sunfed.records import Amount, Blob, Classes, Count, Digest, Record, Share, Text
 
@@ -138,3 +140,11 @@ class Failed(Record):
 
 WorkerJob = Annotated[Survey | Create | Apply | Train | Evaluate, Field(discriminator="kind")]
 WorkerResult = Annotated[Surveyed | Created | Applied | Trained | Evaluated | Failed, Field(discriminator="kind")]
+
+
+def attempt(run: Callable[..., Record], *arguments: Any) -> Record:
+    """Turn the faults that a job can meet into `Failed`. Our own bugs still raise."""
+    try:
+        return run(*arguments)
+    except (InputError, PeerError, OSError) as error:
+        return Failed(reason=str(error)[:1000], bad_input=isinstance(error, InputError))

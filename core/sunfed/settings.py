@@ -22,7 +22,12 @@ def locate(value: str, info: ValidationInfo) -> str:
     return str((Path() if typed else context.get("folder", Path())).joinpath(Path(value).expanduser()).absolute())
 
 
+def _locate_unless_named(value: str, info: ValidationInfo) -> str:
+    return locate(value, info) if Path(value).suffix or len(Path(value).parts) > 1 else value
+
+
 Location = Annotated[str, AfterValidator(locate)]
+NameOrLocation = Annotated[str, AfterValidator(_locate_unless_named)]  # a bare word names something bundled
 
 
 def read_toml(path: Path) -> Table:

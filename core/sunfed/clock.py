@@ -1,0 +1,54 @@
+"""A service's time: it counts suspend, never steps, and goes on across reboots."""
+
+import time
+from pathlib import Path
+
+from sunfed.records import Record
+from sunfed.units import DAY_S
+
+# A longer gap is more likely a clock that was at 1970 when the mark was made.
+LONGEST_CREDIBLE_OUTAGE_S = 366 * DAY_S
+
+
+class Mark(Record):
+    """One instant by each clock, stored with every commit."""
+
+    boot_id: str
+    boot_s: float
+    wall_s: float
+    now_s: float
+
+
+def _boot_s() -> float:
+    # On Linux, time.monotonic stands still during suspend.
+    return time.clock_gettime(time.CLOCK_BOOTTIME) if hasattr(time, "CLOCK_BOOTTIME") else time.monotonic()
+
+
+def _boot_id() -> str:
+    path = Path("/proc/sys/kernel/random/boot_id")
+    return path.read_text().strip() if path.exists() else ""
+
+
+def resume(last: Mark | None, boot_id: str, boot_s: float, wall_s: float, utc_offset_s: float) -> float:
+    """Return the time now. It starts as local time, so a node knows roughly when noon is before it sees the sun."""
+    if last is None:
+        return wall_s + utc_offset_s
+    if boot_id and boot_id == last.boot_id:
+        return last.now_s + boot_s - last.boot_s
+    outage_s = wall_s - last.wall_s
+    if 0 <= outage_s <= LONGEST_CREDIBLE_OUTAGE_S:
+        return last.now_s + outage_s
+    return last.now_s + boot_s
+
+
+class Clock:
+    def __init__(self, last: Mark | None) -> None:
+        self._boot_id, boot_s = _boot_id(), _boot_s()
+        self._offset_s = resume(last, self._boot_id, boot_s, time.time(), time.localtime().tm_gmtoff) - boot_s
+
+    def now_s(self) -> float:
+        return _boot_s() + self._offset_s
+
+    def mark(self) -> Mark:
+        boot_s = _boot_s()
+        return Mark(boot_id=self._boot_id, boot_s=boot_s, wall_s=time.time(), now_s=boot_s + self._offset_s)

@@ -1,0 +1,83 @@
+"""What goes into a state machine and what comes out. A machine does no I/O and reads no clock; its host does."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from sunfed.jobs import Cost
+from sunfed.messages import Message
+from sunfed.records import Blob, Record
+
+
+class Tick(NamedTuple):
+    """Nothing has happened but time."""
+
+
+class Connected(NamedTuple):
+    """The link is up, perhaps again. What was sent while it was down is lost."""
+
+
+class Received(NamedTuple):
+    peer: str
+    message: Message
+
+
+class Fetched(NamedTuple):
+    """A blob that the machine asked for is stored, and its hash is right."""
+
+    peer: str
+    blob: Blob
+
+
+class Done(NamedTuple):
+    """The running job has ended, with a result or `Failed`."""
+
+    result: Record
+
+
+class Send(NamedTuple):
+    peer: str
+    message: Message
+
+
+class Fetch(NamedTuple):
+    """Pull exactly these blobs from `peer`, in place of any that were asked of it before."""
+
+    peer: str
+    blobs: Sequence[Blob]
+
+
+class Run(NamedTuple):
+    """Start a job. A machine runs one at a time."""
+
+    job: Record
+    cost: Cost | None = None
+
+
+class Stop(NamedTuple):
+    """End the running job early. Its `Done` still comes."""
+
+
+class Save(NamedTuple):
+    """Keep `record` under `key`. It reaches the disk before any message from the same event leaves."""
+
+    key: str
+    record: Record
+
+
+class Log(NamedTuple):
+    """Add a row to the history that reports are made from."""
+
+    record: Record
+
+
+Event = Tick | Connected | Received | Fetched | Done
+Action = Send | Fetch | Run | Stop | Save | Log
+
+
+class Machine(Protocol):
+    def handle(self, event: Event, now_s: float) -> list[Action]: ...
+
+    def wake_at_s(self) -> float:
+        """When a `Tick` is next needed; infinite if never."""
+
+    def blobs_in_use(self) -> set[str]: ...
