@@ -1,0 +1,106 @@
+"""Image folders, read from disk a batch at a time."""
+
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from sunfed.errors import InputError
+from sunfed.learning.data import Dataset, Inputs
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+CACHE_BYTES = 64 << 20
+
+
+def class_folders(split: Path) -> list[Path]:
+    if not split.is_dir():
+        return []
+    return sorted(path for path in split.iterdir() if path.is_dir() and not path.name.startswith("."))
+
+
+def decode(path: str, image_px: int | None) -> np.ndarray:
+    """Return upright RGB. Large images shrink to `image_px` here; small ones grow later, as a batch of tensors."""
+    with Image.open(path) as file:
+        if image_px:
+            file.draft(None, (image_px, image_px))  # JPEG can decode at a fraction of its size
+        ImageOps.exif_transpose(file, in_place=True)
+        image: Image.Image = file
+        if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255
+            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        elif image.mode == "P":  # a palette's transparency converts only by way of RGBA
+            image = image.convert("RGBA")
+        image = image.convert("RGB")
+        if image_px and max(image.size) > image_px:
+            image = image.resize((image_px, image_px), Image.Resampling.BILINEAR)
+        return np.asarray(image)
+
+
+class ImageReader:
+    """Names each unreadable file once, however often its folder is listed."""
+
+    def __init__(self) -> None:
+        self.named: set[str] = set()
+
+    def attempt(self, path: str, read: Callable[[str], T]) -> T | None:
+        try:
+            return read(path)
+        except Exception as error:  # Pillow's decoders raise many unrelated types on damaged files
+            if path not in self.named:
+                self.named.add(path)
+                log.warning("Skipping %s: it cannot be read as an image (%s). Replace or delete it", path, error)
+            return None
+
+
+class ImageFolder(Dataset):
+    def __init__(self, split: Path, reader: ImageReader) -> None:
+        files = {folder.name: found for folder in class_folders(split) if (found := _image_files(folder))}
+        if not files:
+            raise InputError(
+                f"task.data: there are no images in {split}. Put them in one folder for each class, "
+                f"such as {split / 'fox'}, as {', '.join(SUFFIXES)} files"
+            )
+        counts = [len(found) for found in files.values()]
+        super().__init__(list(files), np.repeat(np.arange(len(files), dtype=np.int64), counts))
+        self.paths = [path for found in files.values() for path in found]
+        self.reader = reader
+        self._cache: dict[tuple[int, int | None], np.ndarray | None] = {}
+        self._cached_bytes = 0
+
+    def usable(self, rows: np.ndarray) -> np.ndarray:
+        return rows[np.array([bool(self.reader.attempt(self.paths[row], _size_in_header)) for row in rows], bool)]
+
+    def read(self, rows: np.ndarray, image_px: int | None) -> tuple[np.ndarray, Inputs]:
+        images = {row: image for row in rows.tolist() if (image := self._image(row, image_px)) is not None}
+        return np.array(list(images), np.int64), list(images.values())
+
+    def _image(self, row: int, image_px: int | None) -> np.ndarray | None:
+        if (row, image_px) in self._cache:
+            return self._cache[row, image_px]
+        image = self.reader.attempt(self.paths[row], lambda path: decode(path, image_px))
+        size_bytes = 0 if image is None else image.nbytes
+        # Nothing is evicted: every pass visits every image, so replacing entries would gain no hits.
+        if self._cached_bytes + size_bytes <= CACHE_BYTES:
+            self._cache[row, image_px] = image
+            self._cached_bytes += size_bytes
+        return image
+
+
+def _image_files(folder: Path) -> list[str]:
+    found: list[str] = []
+    for parent, children, names in os.walk(folder):
+        children[:] = [name for name in children if not name.startswith(".")]
+        visible = (name for name in names if not name.startswith("."))
+        found += [f"{parent}{os.sep}{name}" for name in visible if name.lower().endswith(SUFFIXES)]
+    return sorted(found)
+
+
+def _size_in_header(path: str) -> tuple[int, int]:
+    with Image.open(path) as image:
+        return image.size
