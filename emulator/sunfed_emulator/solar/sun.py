@@ -1,0 +1,25 @@
+"""What a node's panel could deliver through a run."""
+
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+YEAR_DAYS = 365
+RATED_W_M2 = 1000.0  # the irradiance at which panels are rated
+
+
+class Sun(NamedTuple):
+    """Value `i` holds for `step_s` from `begin_s + i * step_s`. Time 0 is local standard midnight of the start day."""
+
+    begin_s: float
+    step_s: float
+    power_w: Sequence[float]
+    air_c: Sequence[float] | None = None
+    notes: tuple[str, ...] = ()  # what was filled in or assumed, for the report
+
+
+def floats(values: np.ndarray) -> Sequence[float]:
+    """Indexing gives plain floats, as a list would, in a quarter of the memory."""
+    return array("d", values.astype(np.float64).tobytes())
