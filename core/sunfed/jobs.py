@@ -135,7 +135,7 @@ class Evaluated(Record):
 class Failed(Record):
     kind: Literal["failed"] = "failed"
     reason: Text
-    bad_input: bool = False
+    cause: Literal["input", "blob", "other"] = "other"  # "blob": one is missing or damaged
 
 
 WorkerJob = Annotated[Survey | Create | Apply | Train | Evaluate, Field(discriminator="kind")]
@@ -146,5 +146,7 @@ def attempt(run: Callable[..., Record], *arguments: Any) -> Record:
     """Turn the faults that a job can meet into `Failed`. Our own bugs still raise."""
     try:
         return run(*arguments)
-    except (InputError, PeerError, OSError) as error:
-        return Failed(reason=str(error)[:1000], bad_input=isinstance(error, InputError))
+    except InputError as error:
+        return Failed(reason=str(error)[:1000], cause="input")
+    except (PeerError, FileNotFoundError) as error:
+        return Failed(reason=str(error)[:1000], cause="blob")

@@ -1,5 +1,6 @@
 """What goes into a state machine and what comes out. A machine does no I/O and reads no clock; its host does."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -81,3 +82,23 @@ class Machine(Protocol):
         """When a `Tick` is next needed; infinite if never."""
 
     def blobs_in_use(self) -> set[str]: ...
+
+
+class Timed:
+    """What both machines keep during one event: its time, the actions so far, and when to be woken next."""
+
+    def __init__(self) -> None:
+        self._begin(-math.inf, wake_s=-math.inf)
+
+    def wake_at_s(self) -> float:
+        return self._wake_s
+
+    def _begin(self, now_s: float, wake_s: float = math.inf) -> None:
+        self._now_s, self._wake_s = now_s, wake_s
+        self._out: list[Action] = []
+
+    def _due(self, at_s: float) -> bool:
+        """Say whether the time has come; if not, arrange to be woken then."""
+        if self._now_s < at_s < self._wake_s:
+            self._wake_s = at_s
+        return at_s <= self._now_s

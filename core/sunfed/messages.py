@@ -31,15 +31,8 @@ class Terms(Record):
         return digest_of(self.pack())
 
 
-class Bid(Record):
-    """What taking part would cost a node, with the best plan that it can afford."""
-
-    energy_j: Amount
-    latency_s: Amount
-
-
 class Offer(Record):
-    """A node's state, and its bid if it can afford one. It is repeated, under the same `turn`, until answered."""
+    """A node's state, and what taking part would cost it. It is repeated, under one `turn`, until answered."""
 
     kind: Literal["offer"] = "offer"
     turn: Count
@@ -48,8 +41,9 @@ class Offer(Record):
     margin_j: float
     link_bps: Amount
     samples: Count
-    bid: Bid | None
-    reason: Text = ""  # why there is no bid
+    latency_s: Amount
+    cost_j: Amount | None  # of the best plan within the margin
+    reason: Text = ""  # why there is none
     held: Annotated[tuple[Digest, ...], Field(max_length=8)] = ()
     classes: Classes | None = None  # sent until the coordinator has heard them
     expires_in_s: Seconds

@@ -18,7 +18,9 @@ class BudgetSettings(Record):
 
     rule: Literal["threshold", "always", "stored", "mains", "never"] = "threshold"
     window: Literal["noon", "any"] = "noon"
+    # With window = "any": the wait after a turn, and after one in which the node could do nothing.
     pause_s: Amount = 60
+    rest_s: Amount = 1800
 
 
 class SelectionSettings(Record):

@@ -1,0 +1,17 @@
+"""Joins a node to its sensor, giving the machine that a host drives."""
+
+from sunfed.machine import Action, Event
+from sunfed_agent.node import Node
+from sunfed_agent.power.sensor import Sensor
+
+
+class SensingNode:
+    def __init__(self, node: Node, sensor: Sensor, now_s: float) -> None:
+        self._node, self._sensor = node, sensor
+        self.wake_at_s, self.blobs_in_use = node.wake_at_s, node.blobs_in_use
+        if not node.weather.hours:
+            for at_s, reading in sensor.recall(now_s):
+                node.weather.add(reading, at_s)
+
+    def handle(self, event: Event, now_s: float) -> list[Action]:
+        return self._node.handle(event, now_s, self._sensor.read(now_s))

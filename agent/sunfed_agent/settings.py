@@ -1,0 +1,44 @@
+"""The agent's settings."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from sunfed.link import BrokerSettings
+from sunfed.methods import BudgetSettings, WithMethod
+from sunfed.radio import RadioSettings
+from sunfed.records import Amount, Name, Record, Share
+from sunfed.settings import Location, NameOrLocation
+from sunfed.task import ComputeSettings, Shard, TaskSettings
+
+
+class PowerSettings(Record):
+    """Where readings come from. It has no default, since a wrong guess would drain a real battery."""
+
+    source: Literal["mains", "trace"]
+    # A trace is a rehearsal: its sun charges an emulated battery, from `start_hour` of the start day on.
+    battery_wh: Annotated[float, Field(gt=0)] = 240
+    base_load_w: Amount = 5
+    start_charge: Share = 0.5
+    start_hour: Annotated[float, Field(ge=0, lt=24)] = 12
+
+
+class AgentSettings(WithMethod):
+    name: Name
+    seed: Annotated[int, Field(ge=0, lt=1 << 32)] = 0  # deals shards, so nodes that share a dataset need the same
+    state_dir: Annotated[Location, Field(validate_default=True)] = "state"
+    profile: NameOrLocation = "orin-nano"
+    power: PowerSettings
+    solar: dict[str, Any] = {}  # the trace's settings, which the emulator checks
+    budget: BudgetSettings = BudgetSettings()
+    broker: BrokerSettings = BrokerSettings()
+    radio: RadioSettings = RadioSettings()
+    task: TaskSettings = TaskSettings()
+    shard: Shard | None = None
+    compute: ComputeSettings = ComputeSettings()
+
+    @model_validator(mode="after")
+    def _has_mains_if_needed(self) -> "AgentSettings":
+        if self.budget.rule == "mains" and self.power.source != "mains":
+            raise ValueError(f'method = "{self.method}" needs power.source = "mains". Choose another method')
+        return self

@@ -1,0 +1,64 @@
+"""`sunfed emulate`."""
+
+import itertools
+import logging
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from sunfed_cli.options import Overrides
+
+
+def emulate(
+    scenario: Annotated[str, typer.Argument(help="A TOML file, or demo, solar-cifar10 or smart-city.")] = "demo",
+    out: Annotated[Path | None, typer.Option(help="A new folder for the results.  [default: runs/SCENARIO-N]")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Run a fleet in virtual time, with real training."""
+    from rich.console import Console
+    from rich.logging import RichHandler
+    from rich.progress import Progress
+
+    from sunfed.history import Round
+    from sunfed_emulator import run
+    from sunfed_emulator.scenario import load_scenario
+
+    settings = load_scenario(scenario, overrides or ())
+    numbered = (Path("runs", f"{Path(scenario).stem}-{number}") for number in itertools.count(1))
+    folder = out or next(path for path in numbered if not path.exists())
+    console = Console(stderr=True)
+    handler = RichHandler(console=console, show_time=False, show_path=False)
+    logging.basicConfig(format="%(message)s", handlers=[handler if console.is_terminal else logging.StreamHandler()])
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Starting", total=1.0)
+
+        def show(share: float, latest: Round | None) -> None:
+            accuracy = f", accuracy {latest.accuracy:.1%}" if latest and latest.accuracy is not None else ""
+            bar.update(task, completed=share, description=f"Round {latest.number if latest else 0}{accuracy}")
+
+        facts = run.emulate(settings, folder, show)
+    _print_results(facts, folder)
+
+
+def _print_results(facts: dict[str, Any], folder: Path) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    from sunfed_emulator import summary
+
+    console = Console(markup=False, highlight=False, emoji=False)
+    if len(facts["by_node"]) <= 12:
+        nodes = Table("Node", "Trained", "Sat out", "Configurations", "Most often", box=None)
+        for name, node in facts["by_node"].items():
+            configs = node["configurations"]
+            nodes.add_row(
+                name, str(sum(configs.values())), str(node["sat_out"]), str(len(configs)), next(iter(configs), "")
+            )
+        console.print(nodes, "")
+    headlines = Table(show_header=False, box=None)
+    for row in summary.describe(facts).items():
+        headlines.add_row(*row)
+    headlines.add_row("Took", f"{facts['wall_s']:.1f} s")
+    console.print(headlines, "")
+    console.print(*summary.caveats(facts), f"Report: {folder / 'report.html'}", sep="\n", soft_wrap=True)

@@ -1,0 +1,1 @@
+"""Tables and a page, made from the history in a store."""

@@ -1,0 +1,89 @@
+"""Who is invited: ECA-FL (its Algorithm 1) and the four baselines that it is compared with."""
+
+import math
+import random
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from sunfed.methods import SelectionSettings
+
+# The paper's 5% and 20% of a small fleet would be nobody, or a model of two classes.
+SMALLEST_ROUND = 5
+
+
+class Candidate(NamedTuple):
+    name: str
+    residual_j: float  # R_k: the node's margin
+    initial_j: float  # R_k(0): the largest margin that it has offered
+    cost_j: float | None  # E_k^total; None if it can afford nothing
+    latency_s: float  # T_k^comm
+
+
+def score(cost_j: float, residual_j: float, latency_s: float, max_latency_s: float, alpha: float) -> float:
+    """φ_k of section 4.2. Lower is better."""
+    return alpha * cost_j / residual_j + (1 - alpha) * latency_s / max_latency_s
+
+
+def adaptive_epochs(max_epochs: int, residual_j: float, reference_j: float) -> int:
+    """E_k of section 4.3.
+
+    The paper prints the safety floor as the reference, which gives every eligible node `max_epochs`. The mean epochs
+    that it reports need the node's initial energy instead, so that is what `select` passes.
+    """
+    return max(1, math.floor(max_epochs * min(1.0, residual_j / reference_j) + 0.5))
+
+
+def bounds(settings: SelectionSettings, fleet_size: int) -> tuple[int, int]:
+    """S_min and S_max."""
+    least = min(fleet_size, max(SMALLEST_ROUND, round(settings.min_share * fleet_size)))
+    return least, max(least, round(settings.max_share * fleet_size))
+
+
+def is_eligible(candidate: Candidate, floor_share: float) -> bool:
+    _, residual_j, initial_j, cost_j, _ = candidate
+    return cost_j is not None and residual_j > 0 and cost_j <= residual_j and residual_j >= floor_share * initial_j
+
+
+def draw_cohort(settings: SelectionSettings, fleet: Collection[str], rng: random.Random) -> tuple[str, ...]:
+    """The nodes that the `fixed` rule invites for ever."""
+    return tuple(rng.sample(sorted(fleet), bounds(settings, len(fleet))[1]))
+
+
+class Occasion(NamedTuple):
+    fleet_size: int
+    max_epochs: int
+    cohort: Collection[str]
+    rng: random.Random
+
+
+def select(settings: SelectionSettings, candidates: Sequence[Candidate], occasion: Occasion) -> dict[str, int | None]:
+    """Return the invited nodes, each with its limit on epochs if the rule sets one."""
+    eligible = [candidate for candidate in sorted(candidates) if is_eligible(candidate, settings.floor_share)]
+    least, most = bounds(settings, occasion.fleet_size)
+    match settings.rule:
+        case "all":
+            return {candidate.name: None for candidate in eligible}
+        case "random":
+            return {candidate.name: None for candidate in occasion.rng.sample(eligible, min(most, len(eligible)))}
+        case "fixed":
+            return {candidate.name: None for candidate in eligible if candidate.name in occasion.cohort}
+        case "resource":
+            chosen = sorted(eligible, key=lambda candidate: -candidate.residual_j)[:most]
+        case "eca-fl":
+            max_latency_s = _quantile([candidate.latency_s for candidate in candidates], settings.latency_quantile)
+            ranked = sorted(
+                (score(c.cost_j or 0.0, c.residual_j, c.latency_s, max_latency_s or 1.0, settings.alpha), c)
+                for c in eligible
+            )
+            below = sum(value <= settings.threshold for value, _ in ranked)
+            chosen = [candidate for _, candidate in ranked[: min(max(below, least), most)]]
+    return {c.name: adaptive_epochs(occasion.max_epochs, c.residual_j, c.initial_j) for c in chosen}
+
+
+def _quantile(values: list[float], share: float) -> float:
+    """Linear between ranks. The paper gives no T_max; a quantile of the round's latencies reproduces its table."""
+    if not values:
+        return 0.0
+    values, rank = sorted(values), share * (len(values) - 1)
+    below = math.floor(rank)
+    return values[below] + (rank - below) * (values[math.ceil(rank)] - values[below])

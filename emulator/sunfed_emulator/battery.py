@@ -1,0 +1,26 @@
+"""A battery that loses energy both ways, and accounts for every joule."""
+
+
+class Battery:
+    """At all times, harvested = served + spilled + lost + the rise in stored energy."""
+
+    def __init__(self, capacity_j: float, stored_j: float, efficiency: float) -> None:
+        self.capacity_j, self.stored_j, self._efficiency = capacity_j, stored_j, efficiency
+        self.harvested_j = self.served_j = self.spilled_j = self.lost_j = 0.0
+
+    def run(self, solar_w: float, load_w: float, span_s: float) -> float:
+        """Carry the load for `span_s`, or until empty. Return the time that it was carried."""
+        if solar_w >= load_w:
+            surplus_j = (solar_w - load_w) * span_s
+            taken_j = min(surplus_j, (self.capacity_j - self.stored_j) / self._efficiency)
+            self.stored_j = min(self.capacity_j, self.stored_j + taken_j * self._efficiency)
+            self.spilled_j += surplus_j - taken_j
+            self.lost_j += taken_j * (1 - self._efficiency)
+        else:
+            drain_w = (load_w - solar_w) / self._efficiency
+            span_s = min(span_s, self.stored_j / drain_w)
+            self.stored_j = max(0.0, self.stored_j - drain_w * span_s)
+            self.lost_j += drain_w * span_s * (1 - self._efficiency)
+        self.harvested_j += solar_w * span_s
+        self.served_j += load_w * span_s
+        return span_s
