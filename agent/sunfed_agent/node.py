@@ -14,18 +14,18 @@ from sunfed.history import Hour, Turn
 from sunfed.jobs import Applied, Apply, Failed, Survey, Surveyed, Train, Trained
 from sunfed.machine import Action, Connected, Done, Event, Fetch, Fetched, Log, Received, Run, Save, Send, Stop, Timed
 from sunfed.messages import COORDINATOR, Decline, Invitation, Message, Offer, Pass, Receipt, Standby, Terms, Update
-from sunfed.methods import BudgetSettings
 from sunfed.profile import Profile
 from sunfed.radio import Radio
 from sunfed.records import Record, seed_for
 from sunfed.units import HOUR_S
-from sunfed_agent.control import budget, planner, window
+from sunfed_agent.control import planner, window
+from sunfed_agent.control.budget import SAMPLE_S, Budget, Margin
 from sunfed_agent.control.planner import Limits, Plan
-from sunfed_agent.control.weather import KEPT_HOURS, Tally, Weather
+from sunfed_agent.control.settings import BudgetSettings
+from sunfed_agent.control.weather import KEPT_HOURS, Tally
 from sunfed_agent.power.sensor import Reading
 from sunfed_agent.state import Duty, Knowledge, NodeState
 
-SAMPLE_S = 600.0
 SURVEY_S = HOUR_S
 FIRST_RETRY_S, LAST_RETRY_S = 5.0, 600.0
 
@@ -43,7 +43,8 @@ class Node(Timed):
         super().__init__()
         self.setup = setup
         self.state = NodeState.model_validate(saved.get("state", {}))
-        self.weather = Weather(Tally.model_validate(value) for key, value in saved.items() if key.startswith("hour/"))
+        tallies = (Tally.model_validate(value) for key, value in saved.items() if key.startswith("hour/"))
+        self.budget, self.work_w = Budget(setup.budget, tallies), 0.0
         self._learn(Knowledge.model_validate(saved.get("knowledge", {})))
         self._reading = Reading(None, None, None, None)
         self._opening_s: float | None = None
@@ -64,7 +65,7 @@ class Node(Timed):
     def handle(self, event: Event, now_s: float, reading: Reading) -> list[Action]:
         self._begin(now_s, wake_s=(now_s // SAMPLE_S + 1) * SAMPLE_S)
         self._reading = reading
-        if completed := self.weather.add(reading, now_s):
+        if completed := self.budget.observe(reading, now_s, self.work_w):
             self._record(completed)
         match event:
             case Received(_, message):
@@ -136,7 +137,7 @@ class Node(Timed):
 
     def _collect(self, result: Record) -> None:
         job, duty = self._job, self.state.duty
-        self._job, self._stopping = None, False
+        self._job, self._stopping, self.work_w = None, False, 0.0
         match result:
             case Surveyed():
                 self._introduced &= result.classes == self._knowledge.classes
@@ -218,9 +219,7 @@ class Node(Timed):
     def _await_window(self) -> None:
         if self._opening_s is None:
             earliest_s = max(self._now_s, self.state.earliest_s or self._now_s)
-            self._opening_s = max(
-                window.next_opening_s(self.setup.budget, self.weather, earliest_s), self.state.earliest_s or -math.inf
-            )
+            self._opening_s = max(self.budget.opening_s(earliest_s), self.state.earliest_s or -math.inf)
         if not self._due(self._opening_s):
             return
         if self._due(self._opening_s + window.OPEN_S):
@@ -241,7 +240,7 @@ class Node(Timed):
         down_bytes = model_bytes // 4 if terms and self.state.held and True in terms.recipe.int8 else model_bytes
         plan, reason = self._choose(margin, down_bytes, None)
         opened_s = self._opening_s or self._now_s
-        earliest_s = window.earliest_next_s(self.setup.budget, opened_s, self._now_s, plan is not None)
+        earliest_s = self.budget.earliest_next_s(opened_s, self._now_s, plan is not None)
         self._offer = Offer(
             turn=self.state.turn,
             terms=self._terms_digest,
@@ -255,14 +254,14 @@ class Node(Timed):
             held=tuple(self.state.held),
             classes=None if self._introduced else self._knowledge.classes,
             expires_in_s=opened_s + window.OPEN_S - self._now_s,
-            next_in_s=max(0.0, window.next_opening_s(self.setup.budget, self.weather, earliest_s) - self._now_s),
+            next_in_s=max(0.0, self.budget.opening_s(earliest_s) - self._now_s),
         )
         return self._offer
 
-    def _margin(self) -> budget.Margin:
-        return budget.margin(self.setup.budget, self._reading, self.weather, self._now_s)
+    def _margin(self) -> Margin:
+        return self.budget.margin(self._reading, self._now_s)
 
-    def _choose(self, margin: budget.Margin, down_bytes: int, duty: Duty | None) -> tuple[Plan | None, str]:
+    def _choose(self, margin: Margin, down_bytes: int, duty: Duty | None) -> tuple[Plan | None, str]:
         """Return the best plan, or the reason why there is none."""
         if margin.energy_j <= 0:
             return None, margin.reason
@@ -290,7 +289,7 @@ class Node(Timed):
 
     def _end_turn(self, turn: Turn) -> None:
         could_work = turn.config is not None or bool(self._offer and self._offer.cost_j is not None)
-        earliest_s = window.earliest_next_s(self.setup.budget, self._opening_s or self._now_s, self._now_s, could_work)
+        earliest_s = self.budget.earliest_next_s(self._opening_s or self._now_s, self._now_s, could_work)
         self._out.append(Log(turn))
         self._set(turn=self.state.turn + 1, earliest_s=earliest_s, duty=None)
         self._opening_s = self._offer = None
@@ -312,6 +311,7 @@ class Node(Timed):
 
     def _start(self, run: Run) -> None:
         self._job = run.job
+        self.work_w = run.cost.energy_j / run.cost.time_s if run.cost and run.cost.time_s else 0.0
         self._out.append(run)
 
     def _set(self, **fields: Any) -> None:

@@ -9,9 +9,12 @@ class SensingNode:
     def __init__(self, node: Node, sensor: Sensor, now_s: float) -> None:
         self._node, self._sensor = node, sensor
         self.wake_at_s, self.blobs_in_use = node.wake_at_s, node.blobs_in_use
-        if not node.weather.hours:
-            for at_s, reading in sensor.recall(now_s):
-                node.weather.add(reading, at_s)
+        self._work_w = 0.0
+        node.budget.remember(sensor.recall(now_s))
 
     def handle(self, event: Event, now_s: float) -> list[Action]:
-        return self._node.handle(event, now_s, self._sensor.read(now_s))
+        actions = self._node.handle(event, now_s, self._sensor.read(now_s))
+        if self._node.work_w != self._work_w:
+            self._work_w = self._node.work_w
+            self._sensor.note_job(self._work_w)
+        return actions

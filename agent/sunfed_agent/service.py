@@ -29,7 +29,6 @@ def serve(settings: AgentSettings, make_sensor: Callable[[float], Sensor]) -> No
 
     def observe(row: Record) -> None:
         if isinstance(row, Turn):
-            sensor.note_work(row.energy_j)
             outcome = f"trained {row.config} for about {row.energy_j:.3g} J" if row.config else "sat out"
             logger.info("Round %s: %s%s", row.round or "-", outcome, row.reason and f" ({row.reason})")
 

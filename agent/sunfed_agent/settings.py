@@ -1,26 +1,17 @@
 """The agent's settings."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
 from sunfed.link import BrokerSettings
-from sunfed.methods import BudgetSettings, WithMethod
+from sunfed.methods import WithMethod
 from sunfed.radio import RadioSettings
-from sunfed.records import Amount, Name, Record, Share
+from sunfed.records import Name
 from sunfed.settings import Location, NameOrLocation
 from sunfed.task import ComputeSettings, Shard, TaskSettings
-
-
-class PowerSettings(Record):
-    """Where readings come from. It has no default, since a wrong guess would drain a real battery."""
-
-    source: Literal["mains", "trace"]
-    # A trace is a rehearsal: its sun charges an emulated battery, from `start_hour` of the start day on.
-    battery_wh: Annotated[float, Field(gt=0)] = 240
-    base_load_w: Amount = 5
-    start_charge: Share = 0.5
-    start_hour: Annotated[float, Field(ge=0, lt=24)] = 12
+from sunfed_agent.control.settings import BudgetSettings
+from sunfed_agent.power.settings import PowerSettings
 
 
 class AgentSettings(WithMethod):

@@ -1,18 +1,20 @@
 """The one command. Each part is imported only when its subcommand runs."""
 
+import importlib
+import pkgutil
 import sys
 
 import typer
 
 from sunfed.errors import InputError
-from sunfed_cli import emulate, services
+from sunfed_cli import commands
 
 # What to install when an import fails.
 _EXTRAS = {
     "emulator": ("amqtt", "pandas", "pvlib"),
-    "coordinator": ("jinja2", "plotly", "scipy"),
+    "coordinator": ("jinja2", "plotly", "prometheus_client", "scipy"),
     "learning": ("sklearn", "timm", "torch", "torch_pruning", "torchvision"),
-    "board": ("onnx", "onnxruntime"),
+    "board": ("onnx", "onnxruntime", "pymodbus", "serial", "smbus2"),
 }
 
 app = typer.Typer(
@@ -22,9 +24,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(emulate.emulate)
-app.command()(services.coordinator)
-app.command()(services.agent)
+for _module in pkgutil.iter_modules(commands.__path__):
+    app.command(_module.name)(importlib.import_module(f"{commands.__name__}.{_module.name}").command)
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """Options that several subcommands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -7,3 +8,6 @@ import typer
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting; may be repeated.")
 ]
+Config = Annotated[Path, typer.Option("--config", metavar="FILE", help="The service's TOML file.")]
+Fleet = Annotated[Path, typer.Option("--fleet", metavar="DIR", help="The folder that `sunfed init` made.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

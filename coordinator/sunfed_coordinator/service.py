@@ -12,6 +12,7 @@ from sunfed.jobs import attempt
 from sunfed.messages import COORDINATOR
 from sunfed.records import Record
 from sunfed.service import Service
+from sunfed.settings import read_toml, validate
 from sunfed.task import Workbench
 from sunfed_coordinator import aggregation
 from sunfed_coordinator.rounds import Coordinator
@@ -32,7 +33,8 @@ def check_input(coordinator: Coordinator) -> None:
         raise InputError(coordinator.failure.reason)
 
 
-def serve(settings: CoordinatorSettings) -> None:
+def serve(config: Path) -> None:
+    settings = validate(CoordinatorSettings, read_toml(config), config)
     folder = Path(settings.state_dir)
     bench = Workbench(task=settings.task, compute=settings.compute, seed=settings.seed, folder=str(folder / "work"))
     service = Service(COORDINATOR, folder, settings.broker, bench, None)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from sunfed.errors import InputError, PeerError
-from sunfed.methods import Batch, Epochs, Prune, Recipe
+from sunfed.methods import Batch, Epochs, Frozen, Prune, Recipe
 from sunfed.records import Amount, Blob, Classes, Count, Digest, Record, Share, Text
 
 
@@ -18,9 +18,11 @@ class Config(Record):
     prune: Prune = 0.0
     int8: bool = False
     distill: bool = False
+    frozen: Frozen = 0  # how many of the model's stages, from the input on, do not train
 
     def __str__(self) -> str:
         options = [f"pruned {self.prune:.0%}"] * (self.prune > 0) + ["INT8"] * self.int8 + ["distilled"] * self.distill
+        options += [f"{self.frozen} stages frozen"] * (self.frozen > 0)
         return ", ".join([f"{self.epochs} epoch{'s' * (self.epochs > 1)}", f"batch {self.batch}", *options])
 
 
@@ -33,11 +35,13 @@ class Cost(Record):
 
 
 class Size(Record):
-    """What a model weighs at one pruning ratio: multiply-adds of one sample's forward pass, and values to send."""
+    """What a model weighs at one pruning ratio and frozen depth."""
 
     prune: Prune
-    macs: Count
-    values: Count
+    frozen: Frozen = 0
+    macs: Count  # multiply-adds of one sample's forward pass
+    frozen_macs: Count = 0  # the part of those that needs no backward pass
+    values: Count  # that an update holds
 
 
 class Card(Record):
@@ -49,7 +53,10 @@ class Card(Record):
     image_px: Annotated[int, Field(ge=1, le=1024)] | None = None
     mean: Annotated[tuple[float, ...], Field(max_length=4)] = ()
     std: Annotated[tuple[Annotated[float, Field(gt=0)], ...], Field(max_length=4)] = ()
-    # The unpruned model first, then each ratio of the recipe that this model supports.
+    pretrained: bool = False
+    taps: bool = False  # features are pooled from several layers, where the papers' recipe takes the last one
+    features: Annotated[int, Field(ge=1, le=4096)]
+    # The whole model first, then each pruning ratio and frozen depth that it supports.
     sizes: Annotated[tuple[Size, ...], Field(min_length=1, max_length=128)]
 
 

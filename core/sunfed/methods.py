@@ -10,17 +10,8 @@ from sunfed.settings import Table, merge
 Epochs = Annotated[int, Field(ge=1, le=1000)]
 Batch = Annotated[int, Field(ge=2, le=4096)]
 Prune = Annotated[float, Field(ge=0, le=0.9)]
+Frozen = Annotated[int, Field(ge=0, le=255)]
 _CHOICES = Field(min_length=1, max_length=8)
-
-
-class BudgetSettings(Record):
-    """How much a node may spend. These are the node's own: nothing that it receives changes them."""
-
-    rule: Literal["threshold", "always", "stored", "mains", "never"] = "threshold"
-    window: Literal["noon", "any"] = "noon"
-    # With window = "any": the wait after a turn, and after one in which the node could do nothing.
-    pause_s: Amount = 60
-    rest_s: Amount = 1800
 
 
 class SelectionSettings(Record):
@@ -38,6 +29,7 @@ class SelectionSettings(Record):
 class Recipe(Record):
     """How nodes learn. Each list holds the values that the planner may choose; the defaults are the energy paper's."""
 
+    course: Literal["fedavg", "staged"] = "fedavg"
     epochs: Annotated[tuple[Epochs, ...], _CHOICES] = (1, 2, 3, 4)
     batch: Annotated[tuple[Batch, ...], _CHOICES] = (16, 32, 64)
     prune: Annotated[tuple[Prune, ...], _CHOICES] = (0.0, 0.3)

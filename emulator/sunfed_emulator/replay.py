@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from sunfed.records import Record
 from sunfed.units import HOUR_S, WH_J
 from sunfed_agent.power.sensor import Reading, Sensor
-from sunfed_agent.settings import PowerSettings
+from sunfed_agent.power.settings import PowerSettings
 from sunfed_emulator.battery import Battery
-from sunfed_emulator.scenario import FleetSettings
+from sunfed_emulator.hardware import FleetSettings
 from sunfed_emulator.solar import SolarSettings, suns
 from sunfed_emulator.supply import WARM_UP_DAYS, Supply
 
@@ -37,5 +37,5 @@ class Replay(Sensor):
     def recall(self, now_s: float) -> Iterator[tuple[float, Reading]]:
         return ((at_s - self._shift_s, reading) for at_s, reading in self._supply.recall(now_s + self._shift_s))
 
-    def note_work(self, energy_j: float) -> None:
-        self._supply.draw(energy_j)
+    def note_job(self, extra_w: float) -> None:
+        self._supply.note_job(extra_w)

@@ -10,10 +10,11 @@ from sunfed.host import Host, Ports
 from sunfed.jobs import Cost, Failed
 from sunfed.machine import Done, Machine, Run
 from sunfed.messages import Message
-from sunfed.methods import BudgetSettings
 from sunfed.records import Record
 from sunfed.store import Store
-from sunfed_agent.node import SAMPLE_S, Node, NodeSetup
+from sunfed_agent.control.budget import SAMPLE_S
+from sunfed_agent.control.settings import BudgetSettings
+from sunfed_agent.node import Node, NodeSetup
 from sunfed_agent.sensing import SensingNode
 from sunfed_emulator.clock import Alarm, VirtualClock
 from sunfed_emulator.devices import Device
@@ -103,11 +104,6 @@ class NodeStation(Station):
         self.device, self._supply = device, device.supply
         self._setup = NodeSetup(device.name, budget, device.profile, device.wire.radio)
         self._power_on()
-
-    def start(self, run: Run) -> None:
-        super().start(run)
-        if run.cost and run.cost.time_s:
-            self._supply.work_w = run.cost.energy_j / run.cost.time_s
 
     def spend(self, energy_j: float) -> None:
         if energy_j and self._running():

@@ -64,5 +64,5 @@ def caveats(facts: dict[str, Any]) -> list[str]:
     scaled = "training's time and energy are " + ("not scaled" if scale == 1 else "multiplied by this for every method")
     return [
         f"Joules are emulated, from the {facts['profile_source']} cost table for {facts['profile']}.",
-        f"fleet.work_scale is {scale:,g}: {scaled}.",
+        f"fleet.work_scale is {scale:,.10g}: {scaled}.",
     ]

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator
 
 from sunfed.units import DAY_S
-from sunfed_agent.node import SAMPLE_S
+from sunfed_agent.control.budget import SAMPLE_S
 from sunfed_agent.power.sensor import Reading, Sensor
 from sunfed_emulator.battery import Battery
 from sunfed_emulator.solar import Sun
@@ -37,6 +37,9 @@ class Supply(Sensor):
                 battery.run(solar_w, 0.0, left_s)
                 self.off_s += left_s
             self.now_s = until_s
+
+    def note_job(self, extra_w: float) -> None:
+        self.work_w = extra_w
 
     def draw(self, energy_j: float) -> None:
         """Spend energy on learning in no time, as a burst on the radio does."""

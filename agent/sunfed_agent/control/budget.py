@@ -1,13 +1,15 @@
 """How much a node may spend on learning now."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from sunfed.methods import BudgetSettings
 from sunfed.units import HOUR_S, WH_J
-from sunfed_agent.control import threshold
-from sunfed_agent.control.weather import Weather
+from sunfed_agent.control import threshold, window
+from sunfed_agent.control.settings import BudgetSettings
+from sunfed_agent.control.weather import Tally, Weather
 from sunfed_agent.power.sensor import Reading
 
+SAMPLE_S = 600.0  # an idle node looks at its sensor this often
 UNLIMITED_J = 1e15  # finite, so that it can be sent and divided by
 
 
@@ -15,14 +17,56 @@ class Margin(NamedTuple):
     energy_j: float
     threshold_j: float | None = None
     reason: str = ""
+    spill_j: float = 0.0  # the part of it that is lost unless it is spent
 
 
-def margin(settings: BudgetSettings, reading: Reading, weather: Weather, now_s: float) -> Margin:
+class Nap(NamedTuple):
+    duration_s: float
+    reason: str
+
+
+class Budget:
+    """All that a node decides about energy and time of day."""
+
+    def __init__(self, settings: BudgetSettings, tallies: Iterable[Tally]) -> None:
+        self.settings, self.weather = settings, Weather(tallies)
+
+    def remember(self, readings: Iterable[tuple[float, Reading]]) -> None:
+        """Take in readings from before the first start."""
+        if not self.weather.hours:
+            for at_s, reading in readings:
+                self.weather.add(reading, at_s)
+
+    def observe(self, reading: Reading, now_s: float, work_w: float) -> list[Tally]:
+        """Take in a reading, and the planned draw of learning since the one before. Return the hours to store."""
+        return self.weather.add(reading, now_s)
+
+    def margin(self, reading: Reading, now_s: float) -> Margin:
+        return _margin(self.settings, reading, self.weather, now_s)
+
+    def stop_reason(self, reading: Reading, now_s: float, overspent_j: float) -> str:
+        """Say why running work must end now, if it must. `overspent_j` is what the meter shows beyond the plan."""
+        return reading.hold
+
+    def nap(self, reading: Reading, now_s: float) -> Nap | None:
+        """Say whether to suspend now, and for how long."""
+        return None
+
+    def opening_s(self, earliest_s: float) -> float:
+        return window.next_opening_s(self.settings, self.weather, earliest_s)
+
+    def earliest_next_s(self, opened_s: float, now_s: float, could_work: bool) -> float:
+        return window.earliest_next_s(self.settings, opened_s, now_s, could_work)
+
+
+def _margin(settings: BudgetSettings, reading: Reading, weather: Weather, now_s: float) -> Margin:
     stored_j, capacity_j = reading.stored_j, reading.capacity_j
     if settings.rule == "never":
         return Margin(0.0, reason="this node is set never to train")
+    if reading.hold:
+        return Margin(0.0, reason=reading.hold)
     if reading.mains:
-        return Margin(UNLIMITED_J)
+        return Margin(UNLIMITED_J, spill_j=UNLIMITED_J)
     if settings.rule == "mains":
         return Margin(0.0, reason="this method needs mains power")
     if stored_j is None or capacity_j is None:

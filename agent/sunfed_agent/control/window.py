@@ -2,8 +2,8 @@
 
 import math
 
-from sunfed.methods import BudgetSettings
 from sunfed.units import DAY_S, HOUR_S
+from sunfed_agent.control.settings import BudgetSettings
 from sunfed_agent.control.weather import Weather
 
 OPEN_S = 3 * HOUR_S  # how long an offer stands

@@ -5,25 +5,32 @@ from typing import NamedTuple
 
 
 class Reading(NamedTuple):
-    """None is unknown, never zero. Powers are means since the reading before."""
+    """None is unknown, never zero. Powers are means since the reading before, which may span a suspend."""
 
-    stored_j: float | None
+    stored_j: float | None  # the least that the battery may hold
     capacity_j: float | None
     solar_w: float | None
     load_w: float | None
     mains: bool = False
+    hold: str = ""  # why the board must not work now, whatever its charge: heat, cold or a sensor's fault
+    doubt_j: float = 0.0  # how far the best estimate lies above `stored_j`
+    board_j: float | None = None  # the board's own meter, which only ever rises while the agent runs
 
 
 class Sensor:
     def read(self, now_s: float) -> Reading:
+        """Return at once: it is called for every event."""
         raise NotImplementedError
 
     def recall(self, now_s: float) -> Iterable[tuple[float, Reading]]:
         """Timed readings from before the node's first start, if the source has any."""
         return ()
 
-    def note_work(self, energy_j: float) -> None:
-        """Hear of a round's planned cost. Only a source with no meter of its own needs it."""
+    def note_job(self, extra_w: float) -> None:
+        """Hear that a job with this planned draw has begun or, with zero, that it has ended."""
+
+    def close(self) -> None:
+        """Stop reading, and save what must outlive the agent."""
 
 
 class Mains(Sensor):

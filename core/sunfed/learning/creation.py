@@ -24,7 +24,9 @@ def create(task: str, design: Design, classes: Sequence[str], recipe: Recipe, se
         network, scaling = _he_normal(design, rows), {}
     else:
         network, scaling = _pretrained(design, rows)
-    card = Card(task=task, **design._asdict(), **scaling, sizes=_sizes(network, recipe))
+    card = Card(
+        task=task, **design._asdict(), **scaling, features=network.head.in_features, sizes=_sizes(network, recipe)
+    )
     model = network.arrays()
     head = {name: model[name][: len(classes)] for name in (HEAD_WEIGHT, HEAD_BIAS)}
     return card, model | head | {CLASSES: pack_names(classes)}

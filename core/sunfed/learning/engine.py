@@ -40,7 +40,7 @@ class Engine:
                 f"task.data: the model has none of this node's classes ({', '.join(data.classes[:10])}). "
                 "Restart the agent, so that it reports them"
             )
-        network, feed = self._load(job.card, model, data)
+        network, feed = self.load(job.card, model, data)
         teacher = _teacher(job, network, feed, rows) if job.config.distill else None
         kept: dict[str, Kept] = {}
         if job.config.prune:
@@ -60,10 +60,10 @@ class Engine:
     def evaluate(self, card: Card, model: Tensors, data: Dataset) -> Evaluated:
         if not (classes := _classes(model)):
             return Evaluated(accuracy=0, by_class=dict.fromkeys(data.classes, 0))
-        rows, best = predict(*self._load(card, model, data))
+        rows, best = predict(*self.load(card, model, data))
         return score(data, rows, best == data.targets(classes)[rows])
 
-    def _load(self, card: Card, model: Tensors, data: Dataset) -> tuple[Network, Feed]:
+    def load(self, card: Card, model: Tensors, data: Dataset) -> tuple[Network, Feed]:
         mode = self.compute.mode(card.sizes[0].macs)
         network = self._built(Design(card.architecture, card.arguments, card.image_px), len(_classes(model)), mode)
         network.load(model)

@@ -10,7 +10,7 @@ import typer
 from sunfed_cli.options import Overrides
 
 
-def emulate(
+def command(
     scenario: Annotated[str, typer.Argument(help="A TOML file, or demo, solar-cifar10 or smart-city.")] = "demo",
     out: Annotated[Path | None, typer.Option(help="A new folder for the results.  [default: runs/SCENARIO-N]")] = None,
     overrides: Overrides = None,
