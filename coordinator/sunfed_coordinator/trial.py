@@ -1,6 +1,6 @@
 """The settings that decide how rounds run. A coordinator's file and a scenario both hold them."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -22,3 +22,10 @@ class Trial(WithMethod):
     round: RoundSettings = RoundSettings()
     selection: SelectionSettings = SelectionSettings()
     recipe: Recipe = Recipe()
+
+
+class Orders(Record):
+    version: Literal[1] = 1
+    mode: Literal["running", "paused", "stopped"] = "running"
+    revoked: tuple[str, ...] = ()
+    rollbacks: tuple[int, ...] = ()  # every round that was ever asked for; each is carried out once

@@ -68,6 +68,14 @@ class Route(Record):
     blobs: Annotated[tuple[Blob, ...], Field(max_length=64)]
 
 
+class Deployed(Record):
+    """The adopted model as a node holds it. The tensors of its blobs, merged, are the model."""
+
+    card: Card
+    model: Digest
+    parts: tuple[Digest, ...]
+
+
 class Survey(Record):
     """Count this node's training data."""
 
