@@ -4,26 +4,32 @@ import datetime
 from typing import Annotated, Any, Literal
 from zoneinfo import ZoneInfo
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from sunfed.records import Record
 from sunfed.settings import NameOrLocation
 
 SYNTHETIC, NONE = "synthetic", "none"
+DEFAULT_DAILY_WH = 275.0  # the middle of the energy paper's 150-400 Wh a day
+_SCALES = ("daily_wh", "panel_w")
 LEAP_YEAR = 2000  # stands in when a start has no year, so that 02-29 is a date
 
 
 class ReaderSettings(Record):
     """Each key overrides what a file says, or supplies what it does not."""
 
-    column: str | None = None
-    time_column: str | None = None
-    unit: Literal["W", "kW", "Wh", "kWh", "W/m2", "Wh/m2"] | None = None
-    day_first: bool | None = None
-    decimal: Literal[".", ","] | None = None
-    stamp: Literal["start", "middle", "end"] | None = None
-    time_zone: str | None = None  # of stamps that state none
-    utc_offset_h: Annotated[float, Field(ge=-12, le=14)] | None = None  # the site's standard time
+    column: str | None = Field(None, description="The name of the column that holds the sun.")
+    time_column: str | None = Field(None, description="The name of the column that holds the time.")
+    unit: Literal["W", "kW", "Wh", "kWh", "W/m2", "Wh/m2"] | None = Field(
+        None, description="The column's unit. Energy is per row, not a running total."
+    )
+    day_first: bool | None = Field(None, description="Whether 01/02/2024 is 1 February.")
+    decimal: Literal[".", ","] | None = Field(None, description="The decimal mark.")
+    stamp: Literal["start", "middle", "end"] | None = Field(
+        None, description="Where in its interval a row's time lies. Loggers default to the start."
+    )
+    time_zone: str | None = Field(None, description="The zone of stamps that state none, such as Europe/Amsterdam.")
+    utc_offset_h: float | None = Field(None, ge=-12, le=14, description="The site's standard time, in hours from UTC.")
 
     @field_validator("time_zone")
     @classmethod
@@ -35,14 +41,32 @@ class ReaderSettings(Record):
 
 
 class SolarSettings(ReaderSettings):
-    trace: NameOrLocation | Annotated[tuple[NameOrLocation, ...], Field(min_length=1)] = SYNTHETIC
-    start: str | None = None
-    daily_wh: Annotated[float, Field(ge=0, le=1e9)] | None = None
-    panel_w: Annotated[float, Field(ge=0, le=1e9)] | None = None  # at 1000 W/m2
-    latitude_deg: Annotated[float, Field(ge=-90, le=90)] = 35.0
-    cloudiness: Annotated[float, Field(ge=0, le=0.8)] = 0.3  # the share of clear-sky light that clouds take
-    repeat: bool = False
-    gaps: Literal["refuse", "typical", "dark"] = "refuse"
+    trace: NameOrLocation | Annotated[tuple[NameOrLocation, ...], Field(min_length=1)] = Field(
+        SYNTHETIC, description='"synthetic", "none", a solar file, or a list with one of these for each node.'
+    )
+    start: str | None = Field(
+        None, description='The first day, "06-01" or "2023-06-01". Unset: a file\'s first day, or 06-01 if synthetic.'
+    )
+    daily_wh: float | None = Field(None, ge=0, le=1e9, description="Scales the sun to this mean over the whole trace.")
+    panel_w: float | None = Field(
+        None, ge=0, le=1e9, description="The panel's watts at 1000 W/m2, instead of daily_wh."
+    )
+    latitude_deg: float = Field(35.0, ge=-90, le=90, description="Of the synthetic sun; south is negative.")
+    cloudiness: float = Field(0.3, ge=0, le=0.8, description="The share of the synthetic sun that clouds take.")
+    repeat: bool = Field(False, description="Use a file's days again when the run is longer.")
+    gaps: Literal["refuse", "typical", "dark"] = Field(
+        "refuse", description="What to do about daylight without readings: stop, fill it from nearby days, or take 0."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _overridden(cls, table: Any, info: ValidationInfo) -> Any:
+        """TOML has no null, so an empty value unsets a key, and a scale given with --set replaces the file's."""
+        if not isinstance(table, dict):
+            return table
+        table = {key: value for key, value in table.items() if value != "" or key not in ("start", *_SCALES)}
+        typed = [key for key in _SCALES if key in table and table[key] in (info.context or {}).get("typed", ())]
+        return {key: value for key, value in table.items() if not typed or key in typed or key not in _SCALES}
 
     @field_validator("start", mode="before")
     @classmethod
@@ -58,8 +82,14 @@ class SolarSettings(ReaderSettings):
     @model_validator(mode="after")
     def _one_scale(self) -> "SolarSettings":
         if self.daily_wh is not None and self.panel_w is not None:
-            raise ValueError("solar.daily_wh and solar.panel_w both set the panel's size. Keep one")
+            raise ValueError("solar.daily_wh and solar.panel_w both size the panel. Unset one by giving it no value")
         return self
+
+
+class TraceSettings(Record):
+    """What `sunfed trace` takes, under the same names as in a scenario."""
+
+    solar: ReaderSettings = ReaderSettings()
 
 
 def parse_start(start: str) -> tuple[datetime.date, bool]:

@@ -7,11 +7,10 @@ import numpy as np
 
 from sunfed.records import seed_for
 from sunfed.units import DAY_S, HOUR_S
-from sunfed_emulator.solar.settings import SolarSettings, parse_start
+from sunfed_emulator.solar.settings import DEFAULT_DAILY_WH, SolarSettings, parse_start
 from sunfed_emulator.solar.sun import RATED_W_M2, YEAR_DAYS, Sun, floats
 
 DEFAULT_START = "06-01"
-DEFAULT_DAILY_WH = 275.0  # the middle of the energy paper's 150-400 Wh a day
 STEP_S = 600.0
 DAY_STEPS = round(DAY_S / STEP_S)
 HOURS = (np.arange(DAY_STEPS) + 0.5) * STEP_S / HOUR_S

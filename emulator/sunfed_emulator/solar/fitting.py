@@ -1,0 +1,115 @@
+"""Fits a file's days to a run: where it starts, what lies beyond its ends, its gaps and the panel's size."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from sunfed.errors import InputError
+from sunfed.units import DAY_S, HOUR_S, WH_J
+from sunfed_emulator.solar.settings import DEFAULT_DAILY_WH, SolarSettings, parse_start
+from sunfed_emulator.solar.sun import RATED_W_M2, YEAR_DAYS, Sun, floats
+from sunfed_emulator.solar.trace import Trace, read_trace
+
+
+def sun_from_file(path: Path, settings: SolarSettings, run_days: float, span: range) -> Sun:
+    trace = read_trace(path, settings)
+    days, notes = trace.days, list(trace.notes)
+    try:
+        if not len(days.power):
+            raise InputError("the rows cover no whole day. Export at least one day, from dawn to dusk.")
+        picked = _pick_days(trace, settings, math.ceil(run_days), span, notes)
+        in_run = picked[-span.start : math.ceil(run_days) - span.start]
+        _report_gaps(trace, settings, in_run, picked, notes)
+        power_w = days.power[picked] * _scale(trace, settings, notes)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    if settings.gaps == "dark":
+        power_w[days.gaps[picked]] = 0
+    air_c = None if days.air_c is None else floats(days.air_c[picked])
+    return Sun(span.start * DAY_S, days.step_s, floats(power_w), air_c, tuple(f"{path.name}: {note}" for note in notes))
+
+
+def _first_day(trace: Trace, start: str | None) -> int:
+    if start is None:
+        return 0
+    wanted, has_year = parse_start(start)
+    days = [trace.days.day(index) for index in range(len(trace.days.power))]
+    for index, day in enumerate(days):
+        if day == wanted if has_year and not trace.typical else (day.month, day.day) == (wanted.month, wanted.day):
+            return index
+    first, last = trace.name_day(days[0]), trace.name_day(days[-1])
+    raise InputError(
+        f"solar.start = {start!r} is not among its whole days, {first} to {last}. "
+        f"Choose one of them, as in --set solar.start={first}."
+    )
+
+
+def _pick_days(trace: Trace, settings: SolarSettings, run_days: int, span: range, notes: list[str]) -> np.ndarray:
+    """For each day of the span, the day of the trace that supplies it."""
+    count, first = len(trace.days.power), _first_day(trace, settings.start)
+    years = count // YEAR_DAYS
+    available = count if years else count - first
+    if run_days > available and not settings.repeat:
+        raise InputError(
+            f"it has {available} whole days from {trace.name_day(trace.days.day(first))}, and the run needs "
+            f"{run_days}. Set solar.repeat = true to use its days again, or days = {available}."
+        )
+    if first + run_days > count:
+        notes.append(
+            f"The run passes the last day, {trace.name_day(trace.days.day(count - 1))}, and reuses earlier ones."
+        )
+    wanted = first + np.array(span)
+    if years or settings.repeat:
+        # Going round by whole years keeps the seasons in place.
+        period = min(count, years * YEAR_DAYS + years // 4) if years else count
+        after = count - period + (wanted - count) % period
+        return np.where(wanted < 0, wanted % period, np.where(wanted < count, wanted, after))
+    if wanted[0] < 0:
+        notes.append("The warm-up lies before the first day, and uses the first days in reverse.")
+    # The other end of part of a year is another season, so the nearest days are mirrored instead.
+    return np.minimum(wanted % (2 * count), (-1 - wanted) % (2 * count))
+
+
+def _report_gaps(
+    trace: Trace, settings: SolarSettings, in_run: np.ndarray, picked: np.ndarray, notes: list[str]
+) -> None:
+    gaps, slot_h = trace.days.gaps, trace.days.step_s / HOUR_S
+    if settings.gaps == "refuse" and gaps[in_run].any():
+        day, slot = np.argwhere(gaps[in_run])[0]
+        first = trace.name_slot(int(in_run[day] * gaps.shape[1] + slot))
+        raise InputError(
+            f"{gaps[in_run].sum() * slot_h:.4g} h of the run's daylight have no readings, first at {first}. "
+            'Set solar.gaps to "typical" to fill them from nearby days, or to "dark" if the panel gave nothing.'
+        )
+    if gaps[picked].any():
+        how = "count as dark" if settings.gaps == "dark" else "were filled from nearby days"
+        notes.append(
+            f"{gaps[picked].sum() * slot_h:.4g} h of daylight without readings {how}, "
+            f"{gaps[in_run].sum() * slot_h:.4g} h of them within the run."
+        )
+
+
+def _scale(trace: Trace, settings: SolarSettings, notes: list[str]) -> float:
+    days, rated = trace.days, RATED_W_M2 if trace.irradiance else trace.rated_w
+    if settings.panel_w is not None:
+        if not rated:
+            raise InputError(
+                "it holds the output of a panel of unknown size, which solar.panel_w cannot scale. "
+                "Set solar.daily_wh instead, or neither to use the file as it is."
+            )
+        return settings.panel_w / rated
+    daily_wh = settings.daily_wh
+    if daily_wh is None and not trace.irradiance:
+        return 1.0
+    if (mean_wh := days.power.sum() * days.step_s / WH_J / len(days.power)) == 0:
+        raise InputError("it holds no sunlight to scale. Set solar.column to another column, or use another file.")
+    if daily_wh is None:
+        daily_wh = DEFAULT_DAILY_WH
+        notes.append(
+            f"It holds irradiance, so a panel of {daily_wh / mean_wh * RATED_W_M2:.0f} W is assumed, which gives "
+            f"{daily_wh:g} Wh a day (solar.panel_w or solar.daily_wh)."
+        )
+    if len(days.power) < YEAR_DAYS:
+        notes.append(f"{daily_wh:g} Wh a day is the mean of its {len(days.power)} days, not of a year.")
+    return float(daily_wh / mean_wh)
