@@ -5,15 +5,29 @@ from functools import partial
 from pathlib import Path
 
 from sunfed.settings import validate
-from sunfed_agent.power.sensor import Mains, Sensor
+from sunfed_agent.power.mains import MeteredMains, SimulatedBattery
+from sunfed_agent.power.sensor import Sensor
 from sunfed_agent.settings import AgentSettings
 
 
 def sensor_factory(settings: AgentSettings, config: Path) -> Callable[[float], Sensor]:
     """The factory is given the node's time at the start."""
-    if settings.power.source == "mains":
-        return lambda _now_s: Mains()
+    power = settings.power
+    if power.source == "battery":
+        return lambda _now_s: _open_battery(settings)
+    if power.simulated_sun_wh is not None:
+        return partial(SimulatedBattery, power)
+    if power.source == "mains":
+        return lambda _now_s: MeteredMains(power)
     from sunfed_emulator.replay import Replay, ReplaySettings
 
     solar = validate(ReplaySettings, {"solar": settings.solar}, config).solar
-    return partial(Replay, settings.power, solar, settings.seed)
+    return partial(Replay, power, solar, settings.seed)
+
+
+def _open_battery(settings: AgentSettings) -> Sensor:
+    from sunfed_agent.power.battery import Battery
+
+    battery = Battery(settings.power, Path(settings.state_dir))
+    battery.catch_up()  # else the first turn would be spent on an unknown battery
+    return battery

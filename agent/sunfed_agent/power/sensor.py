@@ -26,6 +26,9 @@ class Sensor:
         """Timed readings from before the node's first start, if the source has any."""
         return ()
 
+    def catch_up(self) -> None:
+        """Block, for seconds at most, until `read` speaks of the present. Call it at the start and after a suspend."""
+
     def note_job(self, extra_w: float) -> None:
         """Hear that a job with this planned draw has begun or, with zero, that it has ended."""
 

@@ -1,0 +1,142 @@
+"""The state of charge as a lower bound, a best estimate and an upper bound, each from 0 to 1.
+
+Counting charge moves all three and widens the bounds by what the sensors may be off. Evidence narrows them: a full
+battery, and what voltage proves. Where count and evidence disagree, the lower answer wins.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sunfed.records import Amount, Share
+from sunfed.units import DAY_S, HOUR_S
+from sunfed_agent.power.chemistry import Pack
+from sunfed_agent.power.devices.driver import Sample
+from sunfed_agent.power.flow import Bounds, Flow
+
+TAIL_C_RATE = 0.02
+TAIL_S = 180.0
+WIRING_OHM = 0.03  # the most between the cells and where voltage is measured
+LEAST_BEFORE_FULL = 0.85  # a BMS that blocks charging looks like a full battery, but no charge went in
+TELLING = 0.3  # a lower bound above this, or an upper bound below it, is knowledge even without an anchor
+CLAIM_DOUBT = 0.05
+CLAIMS_FULL = 0.99  # what a monitor shows after it has lost power
+DRIFT_MEMORY_S = 14 * DAY_S
+
+
+@dataclass
+class Charge:
+    """All that the gauge keeps across a reboot."""
+
+    low: Share = 0.0
+    best: Share = 0.5
+    high: Share = 1.0
+    known: bool = False
+    borrowed: bool = False  # `low` rests on a monitor's own figure
+    may_borrow: bool = True
+    # The count between two full charges should be zero. What it is instead is drift, which `best` corrects for.
+    cycle: float | None = None
+    cycle_s: Amount = 0.0
+    drift: float = 0.0
+    drift_s: Amount = 0.0
+
+
+class Evidence(NamedTuple):
+    floor: float
+    ceiling: float
+    full: bool
+    claim: float | None
+
+
+class Gauge:
+    def __init__(self, pack: Pack, offset_a: float, charge: Charge) -> None:
+        self.pack, self.charge = pack, charge
+        self.checked = False  # against the battery's voltage, since the start
+        self._offset_per_s = offset_a / HOUR_S / pack.capacity_ah
+        self._discharging_s = self._tail_s = 0.0
+        self._before: Evidence | None = None
+
+    def count(self, span_s: float, net_ah: Bounds, *, discharging: bool, measured: bool = True) -> None:
+        """Add the charge that flowed. `discharging` says that none can have gone in at any moment."""
+        charge, chemistry = self.charge, self.pack.chemistry
+        low, best, high = (amp_hours / self.pack.capacity_ah for amp_hours in net_ah)
+        low = min(low, low * chemistry.efficiency[0]) - chemistry.leak_per_day * span_s / DAY_S
+        best = min(best, best * chemistry.efficiency[1])
+        if charge.cycle is not None:
+            charge.cycle, charge.cycle_s = charge.cycle + best if measured else None, charge.cycle_s + span_s
+        charge.low = min(chemistry.least_when_full, max(0.0, charge.low + low))
+        charge.high = min(1.0, max(charge.low, charge.high + high))
+        self._place_best(charge.best + best - span_s * charge.drift / (charge.drift_s + DAY_S / 2))
+        if charge.low <= 0 and charge.high >= 1:
+            charge.known = False
+        self._discharging_s = self._discharging_s + span_s if discharging else 0.0
+        self._tail_s += span_s if measured and span_s < TAIL_S else -self._tail_s
+
+    def weigh(self, flow: Flow, sample: Sample, stage: str | None, cold: bool) -> None:
+        """Take in what a sample proves. Two in a row must agree, since one in 256 corrupt blocks passes its check."""
+        now = self._evidence(flow, sample, stage, cold)
+        before, self._before = self._before, now
+        if not before:
+            return
+        charge, was_known = self.charge, self.charge.known
+        floor, ceiling = min(before.floor, now.floor), max(before.ceiling, now.ceiling)
+        if ceiling < charge.low:  # a load that nothing sees, or a smaller battery than stated: the count is void
+            charge.low, charge.cycle = 0.0, None
+        charge.high = ceiling if floor > charge.high else min(charge.high, ceiling)
+        if before.claim is not None and now.claim is not None:
+            self._hear_monitor(sorted((before.claim, now.claim)), flow, sample)
+        charge.may_borrow &= before.claim is None and now.claim is not None
+        charge.low = max(charge.low, min(floor, self.pack.chemistry.least_when_full))
+        charge.known |= floor > 0 or charge.low >= TELLING or charge.high <= TELLING
+        fresh = charge.known and not was_known and not charge.borrowed
+        self._place_best((charge.low + charge.high) / 2 if fresh else charge.best)
+        if before.full and now.full and (charge.high >= LEAST_BEFORE_FULL or not was_known):
+            self._synchronise()
+        self.checked = True
+
+    def _evidence(self, flow: Flow, sample: Sample, stage: str | None, cold: bool) -> Evidence:
+        pack, chemistry = self.pack, self.pack.chemistry
+        cell_v = flow.volts / pack.cells
+        if stage in ("absorption", "float") and cell_v >= chemistry.float_v:
+            self._discharging_s = 0.0  # the charger holds the voltage up
+        settled = self._discharging_s >= chemistry.settle_s
+        # Discharge pulls voltage below its rested value, by at most the sag. Charge pushes it above, by any amount.
+        sag_v = max(0.0, -flow.amps.low) * (chemistry.ohm_ah / pack.capacity_ah + WIRING_OHM / pack.cells)
+        floor = chemistry.charge_at(cell_v - chemistry.margin_v) if settled else 0.0
+        ceiling = chemistry.charge_at(cell_v + chemistry.margin_v + sag_v)
+
+        if not (self._tapered(flow) and cell_v >= chemistry.charged_v):
+            self._tail_s = 0.0
+        floating = stage == "float" and self._tapered(flow) and cell_v >= chemistry.float_v
+        claim = sample.soc
+        if claim is not None and sample.counted_ah is not None:  # the monitor may have been told a larger capacity
+            claim = min(claim, max(0.0, 1 + sample.counted_ah / pack.capacity_ah))
+        return Evidence(floor, ceiling, not cold and (floating or self._tail_s >= TAIL_S), claim)
+
+    def _tapered(self, flow: Flow) -> bool:
+        return flow.amps.best <= TAIL_C_RATE * self.pack.capacity_ah
+
+    def _hear_monitor(self, claims: list[float], flow: Flow, sample: Sample) -> None:
+        """A monitor's own figure may start the count, and may lower it. It never raises it."""
+        charge, (least, most) = self.charge, claims
+        held_up, tapered = flow.volts / self.pack.cells >= self.pack.chemistry.float_v, self._tapered(flow)
+        refuted = least > charge.high + CLAIM_DOUBT or (least >= CLAIMS_FULL and not held_up and not tapered)
+        if refuted and charge.borrowed:
+            charge.low, charge.known, charge.borrowed = 0.0, False, False
+        elif charge.may_borrow and not refuted and (most < CLAIMS_FULL or (held_up and tapered)):
+            doubt = CLAIM_DOUBT + self._offset_per_s * (sample.since_full_s or 0)
+            if math.isfinite(doubt):
+                charge.low, charge.best = min(charge.high, max(charge.low, least - doubt)), least
+                charge.known = charge.borrowed = True
+        charge.low = min(charge.low, most)
+
+    def _synchronise(self) -> None:
+        charge = self.charge
+        if charge.cycle is not None:
+            kept = math.exp(-charge.cycle_s / DRIFT_MEMORY_S)
+            charge.drift, charge.drift_s = kept * charge.drift + charge.cycle, kept * charge.drift_s + charge.cycle_s
+        charge.low, charge.best, charge.high = self.pack.chemistry.least_when_full, 1.0, 1.0
+        charge.known, charge.borrowed, charge.cycle, charge.cycle_s = True, False, 0.0, 0.0
+
+    def _place_best(self, best: float) -> None:
+        self.charge.best = min(self.charge.high, max(self.charge.low, best))
