@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
+from unicodedata import normalize
 
 from sunfed.errors import InputError
 from sunfed_emulator.solar.settings import ReaderSettings
@@ -38,7 +39,7 @@ class Format(NamedTuple):
 
 
 def words(name: str) -> str:
-    return re.sub(r"[\s_]+", " ", name.lower()).strip()
+    return re.sub(r"[\s_]+", " ", normalize("NFKC", name).lower()).strip()
 
 
 def recognise(sheet: Sheet) -> Format:
@@ -59,7 +60,7 @@ def recognise(sheet: Sheet) -> Format:
     if sheet.kind == "SURFRAD":
         return Format(sheet.kind, ghi, "end", 0, solar_h)
     if ghi and find("ghi source"):
-        zones = [["time zone", *row[3:4]] for row in sheet.above[-1:]]
+        zones = [["time zone", *row[3:4]] for row in sheet.above if row[0].isdecimal()]
         zone_h = sheet._replace(above=zones).fact("time zone")
         return Format("TMY3", ghi, "end", zone_h, zone_h)
     if ghi and find("hour") and zone_h is not None:

@@ -18,18 +18,22 @@ LEAP_YEAR = 2000  # stands in when a start has no year, so that 02-29 is a date
 class ReaderSettings(Record):
     """Each key overrides what a file says, or supplies what it does not."""
 
-    column: str | None = Field(None, description="The name of the column that holds the sun.")
-    time_column: str | None = Field(None, description="The name of the column that holds the time.")
+    column: str | None = Field(default=None, description="The name of the column that holds the sun.")
+    time_column: str | None = Field(default=None, description="The name of the column that holds the time.")
     unit: Literal["W", "kW", "Wh", "kWh", "W/m2", "Wh/m2"] | None = Field(
-        None, description="The column's unit. Energy is per row, not a running total."
+        default=None, description="The column's unit. Energy is per row, not a running total."
     )
-    day_first: bool | None = Field(None, description="Whether 01/02/2024 is 1 February.")
-    decimal: Literal[".", ","] | None = Field(None, description="The decimal mark.")
+    day_first: bool | None = Field(default=None, description="Whether 01/02/2024 is 1 February.")
+    decimal: Literal[".", ","] | None = Field(default=None, description="The decimal mark.")
     stamp: Literal["start", "middle", "end"] | None = Field(
-        None, description="Where in its interval a row's time lies. Loggers default to the start."
+        default=None, description="Where in its interval a row's time lies. Loggers default to the start."
     )
-    time_zone: str | None = Field(None, description="The zone of stamps that state none, such as Europe/Amsterdam.")
-    utc_offset_h: float | None = Field(None, ge=-12, le=14, description="The site's standard time, in hours from UTC.")
+    time_zone: str | None = Field(
+        default=None, description="The zone of stamps that state none, such as Europe/Amsterdam."
+    )
+    utc_offset_h: float | None = Field(
+        default=None, ge=-12, le=14, description="The site's standard time, in hours from UTC."
+    )
 
     @field_validator("time_zone")
     @classmethod
@@ -42,20 +46,24 @@ class ReaderSettings(Record):
 
 class SolarSettings(ReaderSettings):
     trace: NameOrLocation | Annotated[tuple[NameOrLocation, ...], Field(min_length=1)] = Field(
-        SYNTHETIC, description='"synthetic", "none", a solar file, or a list with one of these for each node.'
+        default=SYNTHETIC, description='"synthetic", "none", a solar file, or a list with one of these for each node.'
     )
     start: str | None = Field(
-        None, description='The first day, "06-01" or "2023-06-01". Unset: a file\'s first day, or 06-01 if synthetic.'
+        default=None,
+        description='The first day, "06-01" or "2023-06-01". Unset: a file\'s first day, or 06-01 if synthetic.',
     )
-    daily_wh: float | None = Field(None, ge=0, le=1e9, description="Scales the sun to this mean over the whole trace.")
+    daily_wh: float | None = Field(
+        default=None, ge=0, le=1e9, description="Scales the sun to this mean over the whole trace."
+    )
     panel_w: float | None = Field(
-        None, ge=0, le=1e9, description="The panel's watts at 1000 W/m2, instead of daily_wh."
+        default=None, ge=0, le=1e9, description="The panel's watts at 1000 W/m2, instead of daily_wh."
     )
-    latitude_deg: float = Field(35.0, ge=-90, le=90, description="Of the synthetic sun; south is negative.")
-    cloudiness: float = Field(0.3, ge=0, le=0.8, description="The share of the synthetic sun that clouds take.")
-    repeat: bool = Field(False, description="Use a file's days again when the run is longer.")
+    latitude_deg: float = Field(default=35.0, ge=-90, le=90, description="Of the synthetic sun; south is negative.")
+    cloudiness: float = Field(default=0.3, ge=0, le=0.8, description="The share of the synthetic sun that clouds take.")
+    repeat: bool = Field(default=False, description="Use a file's days again when the run is longer.")
     gaps: Literal["refuse", "typical", "dark"] = Field(
-        "refuse", description="What to do about daylight without readings: stop, fill it from nearby days, or take 0."
+        default="refuse",
+        description="What to do about daylight without readings: stop, fill it from nearby days, or take 0.",
     )
 
     @model_validator(mode="before")

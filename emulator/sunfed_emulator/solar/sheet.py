@@ -15,7 +15,8 @@ from sunfed_emulator.solar.values import is_number
 HEAD_LINES = 300  # the table must begin within these
 MAX_JSON_CHARACTERS = 100_000_000  # JSON is held in memory whole, at about ten times its size
 _DELIMITERS = ",;\t|"
-_UNIT_CELL = re.compile(r"[\[(]?(k?wh?|wh?/m.*)[\])]?", re.I)
+_UNIT_CELL = re.compile(r"[\[(]?(k?wh?|wh?/m.*|°F)[\])]?", re.I)
+_JSON_START = re.compile(r'^ *(\[\s*)?\{\s*["}]', re.M)
 _TMY2_SITE = re.compile(r'"? *\d{5} .* (-?\d+) [NS] +\d+ +\d+ [EW] +\d+ +\d+ +-?\d+\W*')
 _SURFRAD_SITE = re.compile(r"\Wm\W+version\W+\d", re.I)
 _FIXED_HEADER = ["Year", "Month", "Day", "Hour", "Minute", "GHI (W/m2)", "air_c"]
@@ -45,8 +46,9 @@ def find_sheet(file: TextIO) -> Sheet:
     head = list(islice(iter(lambda: file.readline(100_000), ""), HEAD_LINES))
     if any("\0" in line for line in head):
         raise InputError('this is not UTF-8 text. Unpack it, or save it from the spreadsheet as "CSV UTF-8".')
-    if re.match(r"\s*(\{|\[\s*[{\]])", "".join(head)):
-        return _json("".join(head) + file.read(MAX_JSON_CHARACTERS))
+    if start := _JSON_START.search(text := "".join(head)):
+        title = "\n" * text.count("\n", 0, start.start())  # blanked, so that lines keep their numbers
+        return _json(title + text[start.start() :] + file.read(MAX_JSON_CHARACTERS))
     lines = chain(head, file)
     for count, line in enumerate(head, 1):
         if site := _TMY2_SITE.fullmatch(line):
@@ -104,8 +106,9 @@ def _delimited(head: list[str], lines: Iterable[str]) -> Sheet:
         )
     (delimiter, index), _ = votes.most_common(1)[0]
     header, above = tables[delimiter][index], [row for row in tables[delimiter][:index] if any(row)]
-    if above and len(above[-1]) == len(header) and any(map(_UNIT_CELL.fullmatch, header)):
-        header = [f"{name} {unit}".strip() for name, unit in zip(above.pop(), header, strict=True)]
+    if above and len(above[-1]) == len(header) and ("-" in header or any(map(_UNIT_CELL.fullmatch, header))):
+        units = [cell if _UNIT_CELL.fullmatch(cell) else "" for cell in header]  # this row is under the names
+        header = [f"{name} {unit}".strip() for name, unit in zip(above.pop(), units, strict=True)]
     while not header[-1]:
         header.pop()
     return Sheet(header, _rows(lines, index + 1, delimiter), above, delimiter)

@@ -61,7 +61,7 @@ def parse_clock(text: str) -> tuple[float, float | None] | None:
 
 
 def parse_date(text: str) -> Fields | None:
-    text = _WEEKDAY.sub("", text.strip(" ,_Tt"))
+    text = _WEEKDAY.sub("", text.strip().rstrip(" ,_Tt"))
     if match := _NUMERIC_DATE.fullmatch(text):
         if match[5]:
             return int(match[5]), int(match[6]), int(match[7]), "ymd"
@@ -104,9 +104,9 @@ def _counts_days(seen: list[tuple[Fields, str, int]]) -> bool:
 
 def _date(fields: Fields, order: str) -> date | None:
     named = dict(zip("ymd" if fields[3] == "ymd" else order, fields[:3], strict=True))
-    century = 0 if named["y"] >= 100 else 1900 if named["y"] >= 60 else 2000
+    year = named["y"] + (0 if named["y"] >= 100 else 1900 if named["y"] >= 60 else 2000)
     try:
-        return date(century + named["y"], named["m"], named["d"])
+        return date(year, named["m"], named["d"]) if 1900 <= year <= 2200 else None
     except ValueError:
         return None
 

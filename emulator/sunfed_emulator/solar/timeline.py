@@ -1,8 +1,6 @@
 """Turns stamped readings into intervals of mean power, in the site's standard time."""
 
-from datetime import datetime
 from typing import NamedTuple
-from zoneinfo import ZoneInfo
 
 import numpy as np
 
@@ -47,10 +45,13 @@ def lay_out(readings: Readings, settings: ReaderSettings, notes: list[str]) -> T
     late_h = 0.0 if site_known else _late_h(begins_s + lengths_s / 2, np.nan_to_num(power) * lengths_s)
     if abs(late_h) > NOON_ERROR_H:
         peak = f"The sun peaks near {round(12 + late_h) % 24:02}:00"
-        if offset_h == 0:
-            offset_h = -round(late_h)
-            begins_s += offset_h * HOUR_S
-            notes.append(f"{peak} UTC, so the site is taken to be at UTC{offset_h:+} (solar.utc_offset_h).")
+        if offset_h is not None:
+            site_h = (round(offset_h - late_h) + 11) % 24 - 11
+            begins_s += (site_h - offset_h) * HOUR_S
+            notes.append(
+                f"{peak} at UTC{offset_h:+g}, so the site is taken to be at UTC{site_h:+} (solar.utc_offset_h)."
+            )
+            offset_h = float(site_h)
         else:
             notes.append(f"{peak}. If the stamps are not local time, set solar.time_zone and solar.utc_offset_h.")
     air_c = None if readings.air_c is None else readings.air_c[order]
@@ -67,8 +68,7 @@ def _standard_time(
     if settings.time_zone:
         offsets_s[bare] = _zone_offsets_s(readings.stamps_s[bare], settings.time_zone)
         if site_h is None and settings.time_zone != "UTC":
-            year = datetime.fromtimestamp(max(0, readings.stamps_s[0]), ZoneInfo("UTC")).year
-            seasons_s = np.array([f"{year}-01-01", f"{year}-07-01"], "datetime64[s]").astype(float)
+            seasons_s = readings.stamps_s[0] + np.arange(0, 365, 91) * DAY_S
             site_h = _zone_offsets_s(seasons_s, settings.time_zone).min() / HOUR_S
     elif known.stamps_offset_h is not None:
         offsets_s[bare] = known.stamps_offset_h * HOUR_S
@@ -126,8 +126,7 @@ def _step_s(local_s: np.ndarray) -> float:
 def _refuse_counter(values: np.ndarray, column: str, days: float) -> None:
     """Energy per row falls about as often as it rises. A meter's total only rises, apart from a daily reset."""
     changes = np.diff(values[np.isfinite(values)])
-    falls = np.count_nonzero(changes < 0)
-    if days > 0.9 and falls <= days + 1 and np.count_nonzero(changes > 0) > 4 * (falls + 1):
+    if days > 0.9 and np.count_nonzero(changes > 0) > 4 * (np.count_nonzero(changes < 0) + 1):
         raise InputError(
             f"{column!r} is a running total. Set solar.column to a column of power, or export the energy of each step."
         )
