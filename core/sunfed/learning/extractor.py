@@ -1,53 +1,193 @@
 """The forward-only tier: a frozen backbone's features, and the ranges of its activations."""
 
+import logging
+import os
+import platform
+import shutil
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from filelock import FileLock
+from pydantic import ValidationError
 
+from sunfed.blobs import write_atomically
+from sunfed.errors import InputError, PeerError
 from sunfed.jobs import Card
 from sunfed.learning.data import Dataset
+from sunfed.learning.tasks import MLP
+from sunfed.records import Record, digest_of
+from sunfed.runtime import perceptron
+from sunfed.runtime.arrays import Forward, extremes, widened
+from sunfed.runtime.intake import Intake
 from sunfed.task import ComputeSettings
-from sunfed.tensors import CLASSES, HEAD_BIAS, HEAD_WEIGHT, Tensors, pack_names
+from sunfed.tensors import Tensors
 
 if TYPE_CHECKING:
     from sunfed.learning.engine import Engine
+    from sunfed.learning.forwards import Forwards
+
+log = logging.getLogger(__name__)
+
+FOLDER = "engines-v1"
+KEPT_GENERATIONS = 3  # on disk: the one that serves, one that is to follow it, and one to spare
+IMAGE_BATCH, TABLE_BATCH = 16, 1024
+EXAMPLES = 8  # of the node's own samples, which join the probes when a faster way is checked against float32
+RANGE_SAMPLES, MIN_RANGE_SAMPLES = 64, 16
+GPU_DEVICES = ("/dev/nvmap", "/dev/dri/renderD128", "/dev/nvidiactl")
+
+
+class Choice(Record):
+    way: str
+    shape: tuple[int, ...]
+
+
+class Timings(Record):
+    sample_s: dict[str, float] = {}
+
+
+class Backbone(NamedTuple):
+    """A backbone that is ready to run."""
+
+    way: str
+    intake: Intake
+    forward: Forward
 
 
 class Extractor:
+    """In its methods, `backbone` gives the `backbone.*` tensors, and `generation` is a hash of them."""
+
     def __init__(self, engine: Callable[[], "Engine"], settings: ComputeSettings, folder: Path) -> None:
-        self.engine, self.settings, self.folder = engine, settings, folder
+        self.engine, self.settings, self.folder = engine, settings, folder / FOLDER
+        self._ready: dict[tuple[Card, str], Backbone] = {}
 
     def features(
         self, card: Card, generation: str, backbone: Callable[[], Tensors], data: Dataset, rows: np.ndarray
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield the rows of each batch that could be read, and their features."""
-        if not len(rows):
-            return
-        if card.architecture == "mlp":
-            read, inputs = data.read(rows, None)
-            yield read, _activations(backbone(), np.asarray(inputs))[-1]
-            return
-        import torch
-
-        head = {HEAD_WEIGHT: np.zeros((1, card.features), np.float32), HEAD_BIAS: np.zeros(1, np.float32)}
-        network, feed = self.engine().load(card, backbone() | head | {CLASSES: pack_names(["any"])}, data)
-        for read, batch in feed.batches(rows, 16):
-            with torch.no_grad(), feed.mode.autocast():
-                features = network.backbone.eval()(batch).float().cpu().numpy()
-            yield read, features
+        for read, inputs in _batches(card, data, rows):
+            features = self.ready(card, generation, backbone, inputs[:EXAMPLES]).forward(inputs)
+            # One such row would spoil the whole fleet's statistics.
+            if not (finite := np.isfinite(features).all(axis=1)).all():
+                log.warning("Skipping %d samples whose features are not finite. Check their values", (~finite).sum())
+            if finite.any():
+                yield read[finite], features[finite]
 
     def ranges(
         self, card: Card, generation: str, backbone: Callable[[], Tensors], data: Dataset, rows: np.ndarray
     ) -> np.ndarray:
-        """Return the least and greatest value of each activation, as rows of two."""
-        found = [(part.min(), part.max()) for _, part in self.features(card, generation, backbone, data, rows[:64])]
-        return np.array([[np.floor(np.min(found, initial=0)), np.ceil(np.max(found, initial=0))]], np.float32)
+        """Return the least and greatest value of each of the backbone's activations, as rows of two.
+
+        A row covers a whole layer and is coarsely rounded. Too few samples give zeros, which merging ignores.
+        """
+        spread = rows[np.linspace(0, len(rows) - 1, min(len(rows), RANGE_SAMPLES)).astype(int)]
+        batches = [inputs for _, inputs in _batches(card, data, spread)]
+        enough = sum(map(len, batches)) >= MIN_RANGE_SAMPLES
+        if card.architecture == MLP:
+            layers = perceptron.layers(backbone())
+            if not enough:
+                return np.zeros((len(layers), 2), np.float32)
+            return widened(extremes(perceptron.activations(layers, inputs)[:-1] for inputs in batches))
+        from sunfed.runtime import int8
+        from sunfed.runtime.graph import Graph
+
+        with self._forwards(card, generation, backbone) as forwards:
+            try:
+                model = forwards.float_model()
+            except InputError:  # then it cannot be exported either
+                return np.zeros((0, 2), np.float32)
+        if not enough:
+            return np.zeros((len(int8.sites(Graph(model))), 2), np.float32)
+        return widened(extremes(int8.activations(model, batches, self.settings.threads)))
+
+    def ready(
+        self, card: Card, generation: str, backbone: Callable[[], Tensors], examples: np.ndarray | None = None
+    ) -> Backbone:
+        """Return the backbone in the fastest way that this machine has to run it faithfully."""
+        if (card, generation) not in self._ready:
+            self._ready = dict(list(self._ready.items())[-1:])  # jobs alternate between two while one is on trial
+            if card.architecture == MLP:
+                layers = perceptron.layers(backbone())
+                intake = Intake(layers[0][0].shape[1:])
+                ready = Backbone("numpy", intake, lambda inputs: perceptron.activations(layers, inputs)[-1])
+            else:
+                with self._forwards(card, generation, backbone) as forwards:
+                    ready = self._remembered(forwards) or self._chosen(forwards, examples)
+            self._ready[card, generation] = ready
+        return self._ready[card, generation]
+
+    def _remembered(self, forwards: "Forwards") -> Backbone | None:
+        if not (path := forwards.folder / "choice.json").exists():
+            return None
+        try:
+            return _opened(forwards, Choice.model_validate_json(path.read_bytes()))
+        except Exception as error:  # each runtime has its own errors for a damaged file
+            log.warning("Building the engine in %s again, since it does not open (%s)", forwards.folder, error)
+            for file in forwards.folder.iterdir():
+                file.unlink()
+            return None
+
+    def _chosen(self, forwards: "Forwards", examples: np.ndarray | None) -> Backbone:
+        path, timings = self.folder / f"{self._key(forwards.card)}.json", Timings()
+        with suppress(FileNotFoundError, ValidationError):  # never measured, or damaged: measuring mends both
+            timings = Timings.model_validate_json(path.read_bytes())
+        sample_s = dict(timings.sample_s)
+        choice = Choice(way=forwards.choose(examples, sample_s), shape=forwards.intake.shape)
+        write_atomically(path, Timings(sample_s=sample_s).model_dump_json().encode())
+        write_atomically(forwards.folder / "choice.json", choice.model_dump_json().encode())
+        log.info("The backbone runs as %s", choice.way)
+        return _opened(forwards, choice)
+
+    @contextmanager
+    def _forwards(self, card: Card, generation: str, backbone: Callable[[], Tensors]) -> Iterator["Forwards"]:
+        from sunfed.learning.forwards import Forwards
+
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.folder / "lock"):  # learning and serving share the engines
+            yield Forwards(card, backbone, self.engine, self.settings, self._use(self._key(card, generation)))
+
+    def _use(self, key: str) -> Path:
+        """Return a generation's folder, and delete those used longest ago. A board's clock cannot tell which."""
+        order = self.folder / "order"
+        before = order.read_text(errors="replace").split() if order.exists() else []
+        kept = list(dict.fromkeys([key, *before]))[:KEPT_GENERATIONS]
+        if kept != before:
+            write_atomically(order, " ".join(kept).encode())
+        for path in self.folder.iterdir():
+            if path.is_dir() and path.name not in kept:
+                shutil.rmtree(path)
+        (self.folder / key).mkdir(exist_ok=True)
+        return self.folder / key
+
+    def _key(self, card: Card, generation: str = "") -> str:
+        design = card.model_dump_json(exclude={"sizes"})
+        return digest_of(f"{_machine()} {self.settings} {design} {generation}".encode())[:16]
 
 
-def _activations(backbone: Tensors, inputs: np.ndarray) -> list[np.ndarray]:
-    found = [inputs]
-    for at in range(0, len(backbone), 2):
-        found.append((found[-1] @ backbone[f"backbone.{at}.weight"].T + backbone[f"backbone.{at}.bias"]).clip(min=0))
-    return found
+def _opened(forwards: "Forwards", choice: Choice) -> Backbone:
+    return Backbone(choice.way, Intake(choice.shape, forwards.card.mean, forwards.card.std), forwards.open(choice.way))
+
+
+@cache
+def _machine() -> str:
+    """Describe, without importing torch, what a choice depends on: mending any of it brings a new measurement."""
+    versions = [metadata.version(name) for name in ("torch", "onnxruntime") if any(metadata.distributions(name=name))]
+    tensorrt = (spec := find_spec("tensorrt")) and spec.origin and digest_of(Path(spec.origin).read_bytes())
+    gpu = [device for device in GPU_DEVICES if os.access(device, os.R_OK | os.W_OK)]
+    return f"{platform.machine()} {os.cpu_count()} {versions} {tensorrt} {gpu}"
+
+
+def _batches(card: Card, data: Dataset, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    if card.image_px is not None and not len(card.mean) == len(card.std) == 3:
+        raise PeerError(f"an image model needs three means and deviations, not {card.mean} and {card.std}")
+    intake = Intake((3, card.image_px, card.image_px), card.mean, card.std) if card.image_px else Intake(())
+    size = TABLE_BATCH if card.architecture == MLP else IMAGE_BATCH
+    for start in range(0, len(rows), size):
+        read, samples = data.read(rows[start : start + size], card.image_px)
+        if len(read):
+            yield read, intake.inputs(samples)

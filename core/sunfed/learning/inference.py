@@ -1,4 +1,4 @@
-"""Forward passes in floating point: the teacher's, and evaluation."""
+"""Forward passes in torch: the teacher's, the backbone's, and evaluation."""
 
 import copy
 
@@ -31,6 +31,13 @@ class Predictor:
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         with torch.no_grad(), self.mode.autocast():
             return self.network(inputs).float()
+
+    def features(self, inputs: np.ndarray) -> np.ndarray:
+        batch = torch.from_numpy(inputs).to(self.mode.device)
+        if batch.ndim == 4:
+            batch = batch.contiguous(memory_format=self.mode.layout)
+        with torch.no_grad(), self.mode.autocast():
+            return self.network.backbone(batch).float().cpu().numpy()
 
 
 @torch.no_grad()

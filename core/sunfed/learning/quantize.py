@@ -1,79 +1,79 @@
-"""ONNX export and INT8. Q/DQ nodes are signed and symmetric, the form that TensorRT accepts as well."""
+"""From torch to ONNX, and the INT8 teacher."""
 
+import copy
 import io
-import tempfile
 import warnings
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
-import onnx
-import onnxruntime
 import torch
-from onnxruntime import quantization
-from onnxruntime.quantization.quant_utils import add_pre_process_metadata
+from torch import nn
 
+from sunfed.errors import InputError
 from sunfed.learning.models import Network
+from sunfed.runtime import int8
+from sunfed.runtime.arrays import extremes
+from sunfed.runtime.graph import OPSET
+from sunfed.runtime.sessions import BATCH_AXIS, INPUT, OUTPUT, Session
 
-INPUT, OUTPUT = "inputs", "logits"
+FEATURES = "features"
 
 
-def export(network: Network) -> onnx.ModelProto:
+def export(network: Network) -> bytes:
     """Return the float model for any batch size, with BatchNorm folded into the convolutions."""
+    return _trace(network, network.example(), OUTPUT)
+
+
+def export_backbone(network: Network, threads: int | None = None) -> bytes:
+    """Raises InputError if ONNX cannot express the backbone."""
+    backbone = copy.deepcopy(network.backbone).cpu().eval()
+    # Tracing records one path for one batch size, so the check takes other samples and another size.
+    samples = torch.randn(5, *network.sample_shape, generator=torch.Generator().manual_seed(0))
+    try:
+        model = _trace(backbone, samples[:2], FEATURES)
+        with torch.no_grad():
+            expected = backbone(samples[2:]).numpy()
+        found = Session(model, threads)(samples[2:].numpy())
+        if not (found.shape == expected.shape and np.linalg.norm(found - expected) <= 1e-3 * np.linalg.norm(expected)):
+            raise ValueError("its results differ from torch's")
+    except Exception as error:  # the exporter and the runtime each have many types of error
+        raise InputError(
+            f"this model cannot be turned into ONNX ({str(error).strip().partition(chr(10))[0][:300]}). "
+            f"Use layers that ONNX opset {OPSET} has, and no branches that depend on the data"
+        ) from error
+    return model
+
+
+def _trace(module: nn.Module, example: torch.Tensor, output: str) -> bytes:
     file = io.BytesIO()
     with warnings.catch_warnings():
         # The tracing exporter warns that it is the older one. The newer one takes seconds for each model.
         warnings.simplefilter("ignore")
         torch.onnx.export(
-            network.eval(),
-            (network.example(),),
+            module.eval(),
+            (example,),
             file,  # type: ignore[arg-type]
             input_names=[INPUT],
-            output_names=[OUTPUT],
-            dynamic_axes={INPUT: {0: "batch"}, OUTPUT: {0: "batch"}},
-            opset_version=17,
+            output_names=[output],
+            dynamic_axes={INPUT: {0: BATCH_AXIS}, output: {0: BATCH_AXIS}},
+            opset_version=OPSET,
             dynamo=False,
         )
-    return onnx.load_from_string(file.getvalue())
+    return file.getvalue()
 
 
-class _Calibration(quantization.CalibrationDataReader):
-    def __init__(self, batches: Iterable[np.ndarray]) -> None:
-        self.feeds = ({INPUT: batch} for batch in batches)
-
-    def get_next(self) -> dict[str, np.ndarray] | None:
-        return next(self.feeds, None)
-
-
-def quantize(model: onnx.ModelProto, batches: Iterable[np.ndarray]) -> bytes:
-    """Return the model in INT8, with the ranges of its activations taken from `batches`."""
-    add_pre_process_metadata(model)  # the export has already folded what ONNX Runtime would ask to have folded
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "int8.onnx"
-        quantization.quantize_static(
-            model,
-            path,
-            _Calibration(batches),
-            quant_format=quantization.QuantFormat.QDQ,
-            activation_type=quantization.QuantType.QInt8,
-            weight_type=quantization.QuantType.QInt8,
-            per_channel=True,
-            extra_options={"ActivationSymmetric": True, "WeightSymmetric": True, "QuantizeBias": False},
-        )
-        return path.read_bytes()
+def quantize(model: bytes, batches: Iterable[np.ndarray]) -> bytes:
+    """Return the model in INT8 for this machine, with the ranges of its activations taken from `batches`."""
+    ranges = extremes(int8.activations(model, batches, torch.get_num_threads()))
+    return int8.static(model, ranges, signed=False)
 
 
 class OnnxPredictor:
     def __init__(self, model: bytes) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        # Its threads would otherwise spin through the student's step.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        self.session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        self.session = Session(model, torch.get_num_threads())
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
-        (logits,) = self.session.run(None, {INPUT: as_array(inputs)})
-        return torch.from_numpy(logits).to(inputs.device)
+        return torch.from_numpy(self.session(as_array(inputs))).to(inputs.device)
 
 
 def as_array(inputs: torch.Tensor) -> np.ndarray:

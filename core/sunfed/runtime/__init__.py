@@ -1,0 +1,1 @@
+"""Forward passes without torch: ONNX graphs, the engines that run them, and exported models."""

@@ -1,0 +1,62 @@
+"""An exported model: one ONNX file that carries its labels and its preprocessing."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from sunfed.errors import InputError
+from sunfed.records import Classes, Digest, Record
+from sunfed.runtime.intake import Intake
+from sunfed.runtime.predictions import Prediction, all_good
+from sunfed.runtime.sessions import Session, saturates
+
+METADATA_KEY = "sunfed"
+RESIZE = "whole upright RGB image to a square: bilinear with antialiasing to shrink, bicubic (a = -0.75) to enlarge"
+
+
+class Metadata(Record):
+    """Stored as JSON. An image's pixels become (value / 255 - mean) / std, channels first."""
+
+    format: Literal[1] = 1
+    task: str
+    model: Digest  # the fingerprint of the weights that were exported
+    labels: Classes  # one for each logit
+    shape: tuple[int, ...]  # of one sample
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+    resize: str | None = None
+    int8: bool = False
+
+
+class Model:
+    """Classifies with ONNX Runtime, and never imports torch."""
+
+    def __init__(self, path: str | os.PathLike[str], threads: int | None = None) -> None:
+        if not Path(path).is_file():
+            raise InputError(f"{path}: there is no such file. Give the .onnx file that `sunfed export` writes")
+        try:
+            self._session = Session(os.fspath(path), threads)
+        except Exception as error:  # ONNX Runtime's errors share no other base
+            raise InputError(f"{path} is not a whole ONNX model ({error}). Write it with `sunfed export`") from error
+        stored = self._session.session.get_modelmeta().custom_metadata_map.get(METADATA_KEY, "")
+        try:
+            self.metadata = Metadata.model_validate_json(stored)
+        except ValidationError as error:
+            raise InputError(
+                f"{path} has no labels and preprocessing that this sunfed can read. "
+                "Write it with `sunfed export`, or upgrade sunfed if a newer one wrote it"
+            ) from error
+        if self.metadata.int8 and saturates():
+            self._session = Session(os.fspath(path), threads, signed=True)
+        self._intake = Intake(self.metadata.shape, self.metadata.mean, self.metadata.std)
+
+    def predict(self, *inputs: Any) -> list[Prediction]:
+        """Classify files, folders, files' bytes or arrays. Raises InputError if any cannot be read."""
+        return all_good(self.stream(inputs))
+
+    def stream(self, inputs: Iterable[Any]) -> Iterator[Prediction]:
+        """Classify any number of inputs in constant memory. One that cannot be read has `error` set."""
+        return self._intake.classify(inputs, self._session, self.metadata.labels)
