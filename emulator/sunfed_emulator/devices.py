@@ -4,15 +4,18 @@ import math
 import random
 from typing import NamedTuple, get_args
 
+import numpy as np
+
 from sunfed.profile import Profile, Row, Work, load_profile
 from sunfed.radio import Radio
 from sunfed.records import seed_for
-from sunfed.units import WH_J
-from sunfed_emulator.battery import Battery
+from sunfed.units import DAY_S, WH_J
+from sunfed_emulator.hardware import per_node
 from sunfed_emulator.link import Wire
 from sunfed_emulator.scenario import Scenario
-from sunfed_emulator.solar import suns
-from sunfed_emulator.supply import WARM_UP_DAYS, Supply
+from sunfed_emulator.solar import Sun, suns
+from sunfed_emulator.solar.sun import floats
+from sunfed_emulator.supply import Supply
 
 CITY_CLOCK_HZ = 1e9  # the paper gives computation no time, so any rate would do
 
@@ -32,20 +35,36 @@ def city_profile(cycle_j: float, sample_cycles: float) -> Profile:
 
 
 def build_devices(scenario: Scenario) -> list[Device]:
-    fleet, link, city = scenario.fleet, scenario.link, scenario.city
-    profile = load_profile(fleet.profile).scaled(fleet.work_scale)
+    fleet, link, city, nodes = scenario.fleet, scenario.link, scenario.city, scenario.fleet.nodes
+    battery_wh = per_node(fleet.battery_wh, nodes, "fleet.battery_wh")
+    base_load_w = per_node(fleet.base_load_w, nodes, "fleet.base_load_w")
+    panel_scale = per_node(fleet.panel_scale, nodes, "fleet.panel_scale")
+    rate_bps = per_node(link.rate_bps, nodes, "link.rate_bps")
+    boards = per_node(fleet.profile, nodes, "fleet.profile")
+    profiles = {board: load_profile(board).scaled(fleet.work_scale) for board in dict.fromkeys(boards)}
     devices = []
-    for index, sun in enumerate(suns(scenario.solar, fleet.nodes, scenario.days, WARM_UP_DAYS, scenario.seed)):
+    for index, sun in enumerate(suns(scenario.solar, nodes, scenario.days, fleet.warm_up_days, scenario.seed)):
         seed = seed_for(scenario.seed, "device", index)
         rng = random.Random(seed)
-        radio = Radio(link.rate_bps * math.exp(rng.gauss(0, link.spread)), link.transmit_w, link.receive_w)
-        capacity_j = fleet.battery_wh * WH_J
+        radio = Radio(rate_bps[index] * math.exp(rng.gauss(0, link.spread)), link.transmit_w, link.receive_w)
+        capacity_j, profile = battery_wh[index] * WH_J, profiles[boards[index]]
         if city:
             capacity_j = rng.uniform(*city.battery_j)
             radio = radio._replace(transmit_w=rng.uniform(*city.transmit_w), payload_bits=city.payload_bits)
             profile = city_profile(rng.uniform(*city.cycle_j), rng.uniform(*city.sample_cycles) * fleet.work_scale)
-        battery = Battery(capacity_j, fleet.start_charge * capacity_j, fleet.efficiency)
-        supply = Supply(sun, battery, fleet.base_load_w, fleet.restart_charge, scenario.budget.rule == "mains")
-        name = f"node-{index + 1:0{len(str(fleet.nodes))}}"
+        lit = on_panel(sun, panel_scale[index], fleet.covered_days)
+        supply = Supply(lit, capacity_j, base_load_w[index], fleet, scenario.budget)
+        name = f"node-{index + 1:0{len(str(nodes))}}"
         devices.append(Device(name, supply, Wire(radio, link.jitter, seed), profile))
     return devices
+
+
+def on_panel(sun: Sun, scale: float, covered_days: tuple[float, float] | None = None) -> Sun:
+    """What a panel of another size, or one that is covered for a while, makes of a sun."""
+    if scale == 1 and not covered_days:
+        return sun
+    power_w = np.array(sun.power_w) * scale
+    if covered_days:
+        days = (sun.begin_s + sun.step_s * (np.arange(len(power_w)) + 0.5)) / DAY_S
+        power_w[(covered_days[0] <= days) & (days < covered_days[1])] = 0
+    return sun._replace(power_w=floats(power_w))

@@ -1,26 +1,57 @@
 """The settings of emulated hardware."""
 
-from typing import Annotated
+from typing import Annotated, TypeVar
 
-from pydantic import Field
+from pydantic import Discriminator, Field, Tag, field_validator
 
+from sunfed.errors import InputError
 from sunfed.radio import RadioSettings
 from sunfed.records import Amount, Record, Share
 from sunfed.settings import NameOrLocation
 
 Positive = Annotated[float, Field(gt=0)]
 Range = tuple[Positive, Positive]
+ValueT = TypeVar("ValueT")
+# One value for the fleet, or a list with one for each node. The tags make an error speak of the form that was used.
+PerNode = Annotated[
+    Annotated[ValueT, Tag("one")] | Annotated[tuple[ValueT, ...], Tag("each")],
+    Discriminator(lambda value: "each" if isinstance(value, list | tuple) else "one"),
+]
 
 
 class FleetSettings(Record):
-    nodes: Annotated[int, Field(ge=1, le=100_000)] = 5
-    battery_wh: Annotated[float, Field(gt=0, le=1e6)] = 240
-    base_load_w: Annotated[float, Field(ge=0, le=1e4)] = 5
-    start_charge: Share = 0.5
-    restart_charge: Annotated[float, Field(gt=0, le=1)] = 0.10
-    efficiency: Annotated[float, Field(gt=0, le=1)] = 0.95  # of charging, and again of discharging
-    work_scale: Annotated[float, Field(gt=0, le=1e9)] = 1
-    profile: NameOrLocation = "orin-nano"
+    nodes: int = Field(5, ge=1, le=100_000, description="Number of nodes")
+    battery_wh: PerNode[Annotated[float, Field(gt=0, le=1e6)]] = Field(
+        240, description="Rated capacity; or a list, one for each node"
+    )
+    base_load_w: PerNode[Annotated[float, Field(ge=0, le=1e4)]] = Field(
+        5, description="Draw while awake and not learning; or a list"
+    )
+    panel_scale: PerNode[Annotated[float, Field(ge=0, le=1e3)]] = Field(1, description="Multiplies the sun; or a list")
+    profile: PerNode[NameOrLocation] = Field("orin-nano", description="The board's cost table; or a list")
+    work_scale: float = Field(1, gt=0, le=1e9, description="Multiplies the time and energy of training")
+    start_charge: Share = Field(0.5, description="Charge at the start")
+    restart_charge: float = Field(0.10, gt=0, le=1, description="Charge at which a node comes back from a blackout")
+    efficiency: float = Field(0.95, gt=0, le=1, description="Of charging, and again of discharging")
+    wake_j: Amount = Field(150, description="Energy to suspend and wake once; the default is assumed")
+    boot_j: Amount = Field(600, description="Energy to boot after a blackout; the default is assumed")
+    charge_min_c: float = Field(
+        0, description="No charging while the air is colder, where the trace has temperatures; lower it for a heater"
+    )
+    battery_health: float = Field(1, gt=0, le=1, description="Share of the rated capacity left; the node is not told")
+    gauge_error: float = Field(0, ge=-1, le=1, description="Added to the charge that the node reads: 0.1 is 10 points")
+    covered_days: tuple[Amount, Amount] | None = Field(
+        None, description="The panel gives nothing from the first of these days of the run until the second"
+    )
+    warm_up_days: int = Field(7, ge=0, le=15, description="History that nodes have at the start; 0 is a cold start")
+    train_wh: Amount | None = Field(None, description="With task `none`: the most that a node trains in a day")
+
+    @field_validator("covered_days")
+    @classmethod
+    def _in_order(cls, days: tuple[float, float] | None) -> tuple[float, float] | None:
+        if days and days[0] >= days[1]:
+            raise ValueError("it must be a day and a later one, such as [100, 105] for five days")
+        return days
 
 
 class CitySettings(Record):
@@ -34,6 +65,16 @@ class CitySettings(Record):
 
 
 class LinkSettings(RadioSettings):
-    # Rates are log-normal about `rate_bps`: these are the sigmas between nodes, and between one node's rounds.
-    spread: Annotated[Amount, Field(le=2)] = 0
-    jitter: Annotated[Amount, Field(le=2)] = 0
+    rate_bps: PerNode[Annotated[float, Field(ge=1000)]] = Field(  # type: ignore[assignment]
+        10e6, description="The link's rate; or a list, one for each node"
+    )
+    spread: Amount = Field(0, le=2, description="Rates are log-normal about `rate_bps`, with this sigma between nodes")
+    jitter: Amount = Field(0, le=2, description="The same between one node's rounds")
+
+
+def per_node(value: ValueT | tuple[ValueT, ...], nodes: int, key: str) -> tuple[ValueT, ...]:
+    if not isinstance(value, tuple):
+        return (value,) * nodes
+    if len(value) != nodes:
+        raise InputError(f"{key} lists {len(value)} values for {nodes} nodes. Give one value, or one per node.")
+    return value

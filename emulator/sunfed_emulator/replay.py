@@ -4,14 +4,13 @@ from collections.abc import Iterator
 
 from sunfed.records import Record
 from sunfed.units import HOUR_S, WH_J
+from sunfed_agent.control.settings import BudgetSettings
 from sunfed_agent.power.sensor import Reading, Sensor
 from sunfed_agent.power.settings import PowerSettings
-from sunfed_emulator.battery import Battery
 from sunfed_emulator.hardware import FleetSettings
 from sunfed_emulator.solar import SolarSettings, suns
-from sunfed_emulator.supply import WARM_UP_DAYS, Supply
-
-REPLAYED_DAYS = 1
+from sunfed_emulator.solar.sun import YEAR_DAYS
+from sunfed_emulator.supply import Supply
 
 
 class ReplaySettings(Record):
@@ -22,17 +21,17 @@ class Replay(Sensor):
     """Starts afresh with each start of the agent."""
 
     def __init__(self, power: PowerSettings, solar: SolarSettings, seed: int, now_s: float) -> None:
-        (sun,) = suns(solar, 1, REPLAYED_DAYS, WARM_UP_DAYS, seed)
-        capacity_j, defaults = power.battery_wh * WH_J, FleetSettings()
-        battery = Battery(capacity_j, power.start_charge * capacity_j, defaults.efficiency)
-        self._supply = Supply(sun, battery, power.base_load_w, defaults.restart_charge, mains=False)
-        self._supply.now_s = power.start_hour * HOUR_S
-        self._shift_s = self._supply.now_s - now_s
+        fleet = FleetSettings(start_charge=power.start_charge)
+        # A rehearsal has no set end, so a trace that runs out begins again.
+        (sun,) = suns(solar.changed(repeat=True), 1, YEAR_DAYS, fleet.warm_up_days, seed)
+        start_s = power.start_hour * HOUR_S
+        self._supply = Supply(sun, power.battery_wh * WH_J, power.base_load_w, fleet, BudgetSettings(), start_s)
+        self._shift_s = start_s - now_s
 
     def read(self, now_s: float) -> Reading:
-        reading = self._supply.read(now_s + self._shift_s)
+        self._supply.advance(now_s + self._shift_s)
         self._supply.restart()
-        return reading
+        return self._supply.read(now_s + self._shift_s)
 
     def recall(self, now_s: float) -> Iterator[tuple[float, Reading]]:
         return ((at_s - self._shift_s, reading) for at_s, reading in self._supply.recall(now_s + self._shift_s))

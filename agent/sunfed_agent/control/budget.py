@@ -1,16 +1,30 @@
-"""How much a node may spend on learning now."""
+"""How much a node may spend on learning now, and when it must sleep."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from sunfed import plugins
+from sunfed.errors import InputError
 from sunfed.units import HOUR_S, WH_J
 from sunfed_agent.control import threshold, window
-from sunfed_agent.control.settings import BudgetSettings
-from sunfed_agent.control.weather import Tally, Weather
+from sunfed_agent.control.forecast import EFFICIENCY, SURVIVAL_FLOOR, Forecast
+from sunfed_agent.control.settings import RULES, BudgetSettings
+from sunfed_agent.control.weather import DAYLIGHT_W, LONGEST_GAP_S, Tally, Weather
 from sunfed_agent.power.sensor import Reading
 
 SAMPLE_S = 600.0  # an idle node looks at its sensor this often
 UNLIMITED_J = 1e15  # finite, so that it can be sent and divided by
+LONGEST_NAP_H = 6  # at night; by day a node wakes every hour to look at the sun
+
+# Shares of the battery's capacity.
+BLIND_RESERVE = 0.9  # kept while sun and load are unknown
+BLIND_SURVIVAL = 0.2
+NEARLY_FULL = 0.95  # above this, sun that covers the load is about to be lost, whatever tomorrow brings
+HIGHEST_SURVIVAL = 0.9  # sleeping on above this would save nothing that the battery could hold
+SLACK = 0.02  # running work may dip this far into the reserve, so that a gauge's last digit does not stop it
+
+UNKNOWN = "the battery's charge is unknown"
 
 
 class Margin(NamedTuple):
@@ -25,11 +39,18 @@ class Nap(NamedTuple):
     reason: str
 
 
+# A user's own rule. It is asked only while the reading has `stored_j` and `capacity_j`, and no hold.
+Rule = Callable[[Reading, Weather, float], Margin]
+
+
 class Budget:
     """All that a node decides about energy and time of day."""
 
     def __init__(self, settings: BudgetSettings, tallies: Iterable[Tally]) -> None:
         self.settings, self.weather = settings, Weather(tallies)
+        self._forecast, self._must_be_awake = Forecast(settings, self.weather), settings.must_be_awake()
+        self._own_rule = None if settings.rule in RULES else _load_rule(settings.rule)
+        self._means: tuple[tuple[float, int] | None, tuple[float, float] | None] = None, None
 
     def remember(self, readings: Iterable[tuple[float, Reading]]) -> None:
         """Take in readings from before the first start."""
@@ -39,18 +60,69 @@ class Budget:
 
     def observe(self, reading: Reading, now_s: float, work_w: float) -> list[Tally]:
         """Take in a reading, and the planned draw of learning since the one before. Return the hours to store."""
-        return self.weather.add(reading, now_s)
+        return self.weather.add(reading, now_s, work_w > 0)
 
     def margin(self, reading: Reading, now_s: float) -> Margin:
-        return _margin(self.settings, reading, self.weather, now_s)
+        """What work that starts now may spend, however fast it does so."""
+        rule, stored_j, capacity_j = self.settings.rule, reading.stored_j, reading.capacity_j
+        if rule == "never":
+            return Margin(0.0, reason="this node is set never to train")
+        if reading.hold:
+            return Margin(0.0, reason=reading.hold)
+        if reading.mains:
+            return Margin(UNLIMITED_J, spill_j=UNLIMITED_J)
+        if rule == "mains":
+            return Margin(0.0, reason="this method needs mains power")
+        if stored_j is None or capacity_j is None:
+            return Margin(0.0, reason=UNKNOWN)
+        if rule == "forecast":
+            return self._above_reserve(reading, stored_j, capacity_j, now_s)
+        if self._own_rule:
+            return _checked(self._own_rule(reading, self.weather, now_s), rule)
+        if rule == "always":
+            return Margin(UNLIMITED_J)
+        if rule == "stored":
+            return Margin(stored_j, 0.0, "the battery is empty")
+        if means_w := self._day_means_w(now_s):
+            return _above_threshold(stored_j, capacity_j, *means_w)
+        return Margin(0.0, reason="sun and load have not been measured yet")
 
     def stop_reason(self, reading: Reading, now_s: float, overspent_j: float) -> str:
         """Say why running work must end now, if it must. `overspent_j` is what the meter shows beyond the plan."""
-        return reading.hold
+        if reading.hold or reading.mains or not (self.settings.rule == "forecast" or self._own_rule):
+            return reading.hold
+        if reading.stored_j is None or reading.capacity_j is None:
+            return UNKNOWN
+        margin = self.margin(reading, now_s)
+        left_j = margin.energy_j + SLACK * reading.capacity_j
+        if left_j < 0:
+            return margin.reason or "the budget is spent"
+        # A gauge lags and moves in steps, so it may not show yet what the meter does.
+        if overspent_j > left_j:
+            return f"the meter shows {_wh(overspent_j)} Wh more than planned, with {_wh(left_j)} Wh to spare"
+        return ""
 
     def nap(self, reading: Reading, now_s: float) -> Nap | None:
-        """Say whether to suspend now, and for how long."""
-        return None
+        """Say whether to suspend now, and for how long. A node sleeps as late as it can and still survive."""
+        hour, capacity_j, suspend_w = int(now_s // HOUR_S), reading.capacity_j, self.settings.suspend_w
+        if self._must_be_awake[hour % 24] or reading.mains or reading.stored_j is None or capacity_j is None:
+            return None
+        likely_j = reading.stored_j + reading.doubt_j  # doubt alone sends no node to sleep
+        if likely_j >= HIGHEST_SURVIVAL * capacity_j or capacity_j < suspend_w * HOUR_S:
+            return None
+        if climate := self._forecast.climate(now_s):
+            if likely_j >= SURVIVAL_FLOOR * capacity_j + climate.darkest_j or climate.load_w[hour % 24] <= suspend_w:
+                return None
+            needed_j = self._forecast.survival_j(climate, now_s, capacity_j)
+        else:
+            needed_j = BLIND_SURVIVAL * capacity_j
+        if likely_j >= needed_j or _is_throttled(reading):
+            return None
+        duration_s = self._nap_s(now_s, climate.night if climate else [False] * 24)
+        # A shorter sleep would save little, and would pass for time awake in the history.
+        if duration_s <= LONGEST_GAP_S:
+            return None
+        return Nap(duration_s, f"{_wh(likely_j)} Wh stored, {_wh(needed_j)} Wh needed to outlast a dark spell")
 
     def opening_s(self, earliest_s: float) -> float:
         return window.next_opening_s(self.settings, self.weather, earliest_s)
@@ -58,27 +130,50 @@ class Budget:
     def earliest_next_s(self, opened_s: float, now_s: float, could_work: bool) -> float:
         return window.earliest_next_s(self.settings, opened_s, now_s, could_work)
 
+    def _above_reserve(self, reading: Reading, stored_j: float, capacity_j: float, now_s: float) -> Margin:
+        floor_j, spill_j = self.settings.floor * capacity_j, 0.0
+        if climate := self._forecast.climate(now_s):
+            reserve_j = self._forecast.reserve_j(climate, now_s, capacity_j)
+            purpose = "needed for the night and dull days ahead"
+            if reading.solar_w and reading.solar_w >= 0.9 * climate.load_w[int(now_s // HOUR_S) % 24]:
+                brim_j = max(floor_j, NEARLY_FULL * capacity_j)
+                reserve_j, spill_j = min(reserve_j, brim_j), stored_j - brim_j
+            if stored_j > reserve_j:
+                peak_j = stored_j + reading.doubt_j + self._forecast.gain_j(climate, now_s, capacity_j)
+                spill_j = max(spill_j, peak_j - capacity_j)
+        else:
+            reserve_j, purpose = max(floor_j, BLIND_RESERVE * capacity_j), "kept until sun and load are measured"
+        energy_j = (stored_j - reserve_j) * EFFICIENCY
+        reason = f"{_wh(stored_j)} Wh stored, {_wh(reserve_j)} Wh {purpose}"
+        return Margin(energy_j, reserve_j, reason, max(0.0, min(spill_j, energy_j)))
 
-def _margin(settings: BudgetSettings, reading: Reading, weather: Weather, now_s: float) -> Margin:
-    stored_j, capacity_j = reading.stored_j, reading.capacity_j
-    if settings.rule == "never":
-        return Margin(0.0, reason="this node is set never to train")
-    if reading.hold:
-        return Margin(0.0, reason=reading.hold)
-    if reading.mains:
-        return Margin(UNLIMITED_J, spill_j=UNLIMITED_J)
-    if settings.rule == "mains":
-        return Margin(0.0, reason="this method needs mains power")
-    if stored_j is None or capacity_j is None:
-        return Margin(0.0, reason="the battery's charge is unknown")
-    if settings.rule == "always":
-        return Margin(UNLIMITED_J)
-    if settings.rule == "stored":
-        return Margin(stored_j, 0.0, "the battery is empty")
-    means_w = weather.day_means_w(now_s)
-    if means_w is None:
-        return Margin(0.0, reason="sun and load have not been measured yet")
-    return _above_threshold(stored_j, capacity_j, *means_w)
+    def _day_means_w(self, now_s: float) -> tuple[float, float] | None:
+        """P_solar and P_sys of the paper's rule."""
+        if (key := (now_s // HOUR_S, len(self.weather.hours))) != self._means[0]:
+            means_w = self.weather.day_means_w(now_s)
+            if means_w and self.settings.threshold_load == "base" and (climate := self._forecast.climate(now_s)):
+                means_w = means_w[0], sum(climate.load_w) / 24
+            self._means = key, means_w
+        return self._means[1]
+
+    def _nap_s(self, now_s: float, night: list[bool]) -> float:
+        """An hour, or on through the night; but never into an hour in which the node must be awake."""
+        hour = int(now_s // HOUR_S)
+        for ahead in range(hour + 1, hour + LONGEST_NAP_H):
+            if self._must_be_awake[ahead % 24]:
+                return ahead * HOUR_S - now_s
+            if not (night[ahead % 24] and night[hour % 24]):
+                return max(HOUR_S, ahead * HOUR_S - now_s)
+        return (hour + LONGEST_NAP_H) * HOUR_S - now_s
+
+
+def _is_throttled(reading: Reading) -> bool:
+    """The panel gives just what the load takes, so the battery is too cold to charge or fuller than its gauge says.
+
+    Either way, sleeping would store nothing.
+    """
+    solar_w, load_w = reading.solar_w or 0.0, reading.load_w or 0.0
+    return load_w > DAYLIGHT_W and 0.99 * load_w <= solar_w <= 1.1 * load_w
 
 
 def _above_threshold(stored_j: float, capacity_j: float, solar_w: float, load_w: float) -> Margin:
@@ -89,6 +184,23 @@ def _above_threshold(stored_j: float, capacity_j: float, solar_w: float, load_w:
         return Margin(margin_j, threshold_j)
     full_h = threshold.time_to_full_s(capacity_j, stored_j, solar_w, load_w) / HOUR_S
     outlook = f"full in {full_h:.0f} h" if full_h < 1000 else f"{solar_w:.1f} W of sun against {load_w:.1f} W of load"
-    return Margin(
-        margin_j, threshold_j, f"{stored_j / WH_J:.0f} Wh stored, {threshold_j / WH_J:.0f} Wh needed; {outlook}"
-    )
+    return Margin(margin_j, threshold_j, f"{_wh(stored_j)} Wh stored, {_wh(threshold_j)} Wh needed; {outlook}")
+
+
+def _load_rule(spec: str) -> Rule:
+    rule = plugins.load(spec, "budget.rule")
+    rule = rule() if isinstance(rule, type) else rule  # each node gets an instance of its own
+    if not callable(rule):
+        raise InputError(f"budget.rule = {spec!r} cannot be called. Define it as name(reading, weather, now_s).")
+    return rule
+
+
+def _checked(margin: object, spec: str) -> Margin:
+    if not isinstance(margin, Margin) or math.isnan(margin.energy_j):
+        raise InputError(f"budget.rule = {spec!r} returned {margin!r}. Return a Margin with a number of joules.")
+    energy_j = max(-UNLIMITED_J, min(UNLIMITED_J, margin.energy_j))
+    return margin._replace(energy_j=energy_j, spill_j=max(0.0, min(margin.spill_j, energy_j)))
+
+
+def _wh(energy_j: float) -> int:
+    return round(energy_j / WH_J)

@@ -1,16 +1,58 @@
 """How much a node may spend. These settings are the node's own: nothing that it receives changes them."""
 
-from typing import Annotated, Literal
+import re
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
+from sunfed import plugins
 from sunfed.records import Amount, Record
+
+RULES = ("forecast", "threshold", "always", "stored", "mains", "never")
+_SPAN = re.compile(r"\s*(\d{1,2})(?::00)?\s*[-\u2013]\s*(\d{1,2})(?::00)?\s*")
 
 
 class BudgetSettings(Record):
-    rule: Literal["threshold", "always", "stored", "mains", "never"] = "threshold"
-    window: Literal["noon", "any"] = "noon"
-    # With window = "any": the wait after a turn, and after one in which the node could do nothing.
-    pause_s: Amount = 60
-    rest_s: Amount = 1800
-    monthly_mb: Annotated[float, Field(ge=20, le=1e9)] = 1000  # all traffic, in any 31 days
+    rule: str = Field("forecast", description=f"{', '.join(RULES)}, or your own as my_module:name")
+    floor: float = Field(0.2, ge=0, le=1, description="Share of the battery that `forecast` never spends on learning")
+    threshold_load: Literal["total", "base"] = Field(
+        "total", description="P_sys of `threshold`: the whole load, or the load without learning"
+    )
+    suspend: bool = Field(True, description="Sleep when the battery would otherwise run out")
+    suspend_w: float = Field(0.6, ge=0, le=1e4, description="What the whole node draws asleep; the default is assumed")
+    awake_hours: tuple[str, ...] = Field(
+        (), max_length=24, description='Hours of the node\'s day in which it never sleeps, such as "06:00-20:00"'
+    )
+    window: Literal["noon", "any"] = Field("any", description="Offer at any time, or once a day at solar noon")
+    pause_s: Amount = Field(10, description="With window `any`: the wait after a turn")
+    rest_s: Amount = Field(1800, description="With window `any`: the wait after a turn that the node could not afford")
+    monthly_mb: float = Field(1000, ge=20, le=1e9, description="Cap on all traffic, in any 31 days")
+
+    @field_validator("rule")
+    @classmethod
+    def _known(cls, rule: str) -> str:
+        if rule not in RULES and not re.fullmatch(plugins.PATTERN, rule):
+            raise ValueError(f"it must be one of {', '.join(RULES)}, or a rule of your own as my_module:name")
+        return rule
+
+    @field_validator("awake_hours", mode="before")
+    @classmethod
+    def _spans(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            value = value.split(",") if value else []
+        for span in value if isinstance(value, list | tuple) else [value]:
+            _hours_of(span)
+        return value
+
+    def must_be_awake(self) -> list[bool]:
+        """For each hour of the day, whether sleep is ruled out."""
+        hours = {hour for span in self.awake_hours for hour in _hours_of(span)}
+        return [not self.suspend or hour in hours for hour in range(24)]
+
+
+def _hours_of(span: object) -> list[int]:
+    match = _SPAN.fullmatch(span) if isinstance(span, str) else None
+    if not match or int(match[1]) > 23 or int(match[2]) > 24 or int(match[1]) == int(match[2]):
+        raise ValueError('it must be spans of whole hours in quotes, such as "06:00-20:00" or ["22-02", "12-13"]')
+    first, end = int(match[1]), int(match[2])
+    return [hour % 24 for hour in range(first, end if end > first else end + 24)]

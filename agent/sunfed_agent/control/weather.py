@@ -12,6 +12,10 @@ KEPT_HOURS = 15 * 24
 DAYLIGHT_W = 0.2
 # A reading speaks for the time since the one before, unless the node was off or asleep in between.
 LONGEST_GAP_S = 1800.0
+# Then it speaks for a moment only. That still tells a node that sleeps through dull days how dull they are.
+GLIMPSE_S = 1.0
+IDLE_ENOUGH_S = 300.0  # an hour with less idle time says nothing of the base load
+FULL = 0.99
 
 
 class Tally(Record):
@@ -22,24 +26,36 @@ class Tally(Record):
     lit_s: float
     solar_j: float
     load_j: float
+    idle_s: float = 0.0  # awake and not learning
+    idle_j: float = 0.0
+    full: bool = False  # the controller may have throttled the panel
 
 
 class Weather:
     def __init__(self, tallies: Iterable[Tally]) -> None:
-        self.hours = {tally.hour: tally for tally in sorted(tallies, key=lambda tally: tally.hour)}
+        self.hours: dict[int, Tally] = {}
+        self.sun_w: dict[int, float] = {}  # for each of those hours, what the panel could have given
         self._last_s: float | None = None
+        self._noon = -math.inf, DAY_S / 2  # when it was worked out, and its value
         self._hour = 0
-        self._seen_s = self._lit_s = self._solar_j = self._load_j = 0.0
+        self._begin_hour()
+        for tally in sorted(tallies, key=lambda tally: tally.hour):
+            self._keep(tally)
 
-    def add(self, reading: Reading, now_s: float) -> list[Tally]:
+    def add(self, reading: Reading, now_s: float, learning: bool = False) -> list[Tally]:
         """Take in a reading, and return the hours that it completes."""
         from_s, self._last_s = self._last_s, now_s
         solar_w, load_w = reading.solar_w, reading.load_w
-        if from_s is None or now_s - from_s > LONGEST_GAP_S or solar_w is None or load_w is None:
+        idle = not learning
+        if solar_w is None or load_w is None:
             from_s, solar_w, load_w = now_s, 0.0, 0.0
+        elif from_s is None or now_s - from_s > LONGEST_GAP_S:
+            from_s, idle = now_s - GLIMPSE_S, False
+        stored_j, capacity_j = reading.stored_j, reading.capacity_j
+        full = stored_j is not None and capacity_j is not None and stored_j + reading.doubt_j >= FULL * capacity_j
         completed = []
         while True:
-            if (hour := int(from_s // HOUR_S)) != self._hour:
+            if (hour := int(from_s // HOUR_S)) > self._hour or not self._seen_s:
                 completed += self._close()
                 self._hour = hour
             if from_s >= now_s:
@@ -47,9 +63,14 @@ class Weather:
             until_s = min(now_s, (hour + 1) * HOUR_S)
             span_s, from_s = until_s - from_s, until_s
             self._seen_s += span_s
-            self._lit_s += span_s * (solar_w > DAYLIGHT_W)
             self._solar_j += span_s * solar_w
             self._load_j += span_s * load_w
+            self._full |= full
+            if solar_w > DAYLIGHT_W:
+                self._lit_s += span_s
+            if idle:
+                self._idle_s += span_s
+                self._idle_j += span_s * load_w
 
     def day_means_w(self, now_s: float) -> tuple[float, float] | None:
         """Mean solar and load power over the last 24 whole hours. Unseen time counts as dark, but not as idle."""
@@ -57,6 +78,26 @@ class Weather:
         for tally in self._recent(now_s, 24):
             solar_j, load_j, seen_s = solar_j + tally.solar_j, load_j + tally.load_j, seen_s + tally.seen_s
         return (solar_j / DAY_S, load_j / seen_s) if seen_s else None
+
+    def base_load_w(self, now_s: float) -> list[float] | None:
+        """The load without learning, for each hour of the day: its mean, or its latest value if that is higher.
+
+        It is measured while the node is idle, since the planned draw of learning may be wrong. A node that never
+        was idle counts its whole load, which errs on the safe side.
+        """
+        tallies = list(self._recent(now_s, KEPT_HOURS))
+        if not tallies:
+            return None
+        idle_w: list[list[float]] = [[] for _ in range(24)]
+        for tally in tallies:
+            if tally.idle_s >= IDLE_ENOUGH_S:
+                idle_w[tally.hour % 24].append(tally.idle_j / tally.idle_s)
+        known_w = {hour: max(sum(seen) / len(seen), seen[-1]) for hour, seen in enumerate(idle_w) if seen}
+        if known_w:
+            usual_w = sum(known_w.values()) / len(known_w)
+        else:
+            usual_w = sum(tally.load_j for tally in tallies) / sum(tally.seen_s for tally in tallies)
+        return [known_w.get(hour, usual_w) for hour in range(24)]
 
     def noon_s(self, now_s: float) -> float:
         """Solar noon as a time of day: the middle of daylight.
@@ -77,13 +118,44 @@ class Weather:
         hour = int(now_s // HOUR_S)
         return filter(None, map(self.hours.get, range(hour - count, hour)))
 
+    def _begin_hour(self) -> None:
+        self._seen_s = self._lit_s = self._solar_j = self._load_j = self._idle_s = self._idle_j = 0.0
+        self._full = False
+
     def _close(self) -> list[Tally]:
         if not self._seen_s:
             return []
-        tally = self.hours[self._hour] = Tally(
-            hour=self._hour, seen_s=self._seen_s, lit_s=self._lit_s, solar_j=self._solar_j, load_j=self._load_j
+        tally = Tally(
+            hour=self._hour,
+            seen_s=self._seen_s,
+            lit_s=self._lit_s,
+            solar_j=self._solar_j,
+            load_j=self._load_j,
+            idle_s=self._idle_s,
+            idle_j=self._idle_j,
+            full=self._full,
         )
-        self._seen_s = self._lit_s = self._solar_j = self._load_j = 0.0
-        while len(self.hours) > KEPT_HOURS:
-            del self.hours[next(iter(self.hours))]
+        self._begin_hour()
+        self._keep(tally)
         return [tally]
+
+    def _keep(self, tally: Tally) -> None:
+        self.hours[tally.hour] = tally
+        self.sun_w[tally.hour] = self._unthrottled_w(tally)
+        while len(self.hours) > KEPT_HOURS:
+            oldest = next(iter(self.hours))
+            del self.hours[oldest], self.sun_w[oldest]
+
+    def _unthrottled_w(self, tally: Tally) -> float:
+        """A full battery hides the sun. Take the morning's last hour in which the sun stood no higher than now."""
+        solar_w, now_s = tally.solar_j / tally.seen_s, tally.hour * HOUR_S
+        if not tally.full or solar_w <= DAYLIGHT_W:
+            return solar_w
+        if now_s - self._noon[0] > DAY_S:
+            self._noon = now_s, self.noon_s(now_s)
+        past_noon_h = (tally.hour + 0.5 - self._noon[1] / HOUR_S + 12) % 24 - 12
+        mirror = tally.hour - max(1, round(2 * past_noon_h))
+        for earlier in map(self.hours.get, range(mirror, mirror - 8, -1)):
+            if earlier and not earlier.full:
+                return max(solar_w, earlier.solar_j / earlier.seen_s)
+        return solar_w

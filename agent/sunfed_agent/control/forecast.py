@@ -1,0 +1,182 @@
+"""What the next three days may bring, from a node's own history, and the energy that they call for.
+
+The sun to come is the node's usual day, scaled down by how much its days vary and by how dull the last one was.
+Stepping back through those days hour by hour gives the least energy that stays above a floor. Where the battery
+would fill anyway, holding energy back gains nothing, so no need is carried back past the capacity.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sunfed.units import HOUR_S
+from sunfed_agent.control.settings import BudgetSettings
+from sunfed_agent.control.weather import DAYLIGHT_W, Weather
+
+EFFICIENCY = 0.95  # of charging, and again of discharging; typical of LiFePO4 behind a converter
+HISTORY_DAYS = 14
+# For each coming day: the standard deviations by which it is taken to fall short of the usual day, and the share
+# of the last day's departure from it that lingers. One very dull day is likely enough; three in a row are not.
+SHORTFALLS = (1.4, 0.7, 0.3)
+LINGERING = (0.3, 0.15, 0.05)
+DULLEST = 0.1  # overcast still gives this share of a usual day
+PRIOR_SPREAD, PRIOR_DAYS = 0.5, 2  # a few days of history count for little against a changeable climate
+# The rest of today is taken to be this share of what the last hours suggest.
+TODAY_TRUST, TODAY_HOURS, BRIGHTEST = 0.8, 2, 1.5
+SURVIVAL_FLOOR = 0.12  # covers a gauge that reads ten points high
+
+Span = tuple[float, float]  # a value at the start of the hour, and at its end
+
+
+class Climate(NamedTuple):
+    """The usual day, hour by hour. An hour that was never seen has no sun."""
+
+    sun_w: list[float]
+    night: list[bool]  # seen, and dark
+    load_w: list[float]
+    survival_w: list[float]  # the load if the node slept whenever it may
+    darkest_j: float  # what that load takes from the battery if the forecast holds no sun at all
+    spread: float  # the standard deviation of a day's sun, as a share of the mean
+    midnight: int  # the hour in which the solar day begins
+
+
+class Forecast:
+    """Its energies are as stored in the battery. Each is worked out once an hour, and only when asked for."""
+
+    def __init__(self, settings: BudgetSettings, weather: Weather) -> None:
+        self._settings, self._weather = settings, weather
+        self._must_be_awake = settings.must_be_awake()
+        self._hour: float = math.nan
+        self._day: float = math.nan
+        self._known = 0
+        self._climate: Climate | None = None
+        self._spans: dict[str, Span] = {}
+        self._capacity_j = 0.0
+        self._last_day = 1.0
+        self._today: float | None = None
+
+    def climate(self, now_s: float) -> Climate | None:
+        """None until sun and load have been measured. Call it before the other methods."""
+        hour, known = int(now_s // HOUR_S), len(self._weather.hours)
+        if hour != self._hour or known != self._known:
+            if hour // 24 != self._day or known < 48 or not self._climate:
+                self._climate, self._day = self._study(hour), hour // 24
+            self._hour, self._known, self._spans = hour, known, {}
+            if self._climate:
+                self._last_day, self._today = self._look_back(self._climate, hour)
+        return self._climate
+
+    def reserve_j(self, climate: Climate, now_s: float, capacity_j: float) -> float:
+        """What the node needs to stay awake through dull days."""
+        if "reserve" not in self._spans_for(capacity_j):
+            span = self._need(climate, self._dull(climate), climate.load_w, self._settings.floor)
+            if any(self._must_be_awake):  # sleep is no way out here, so learning must leave more
+                start_j, end_j = self._survival(climate)
+                span = max(span[0], start_j), max(span[1], end_j)
+            self._spans["reserve"] = span
+        return _between(self._spans["reserve"], now_s)
+
+    def survival_j(self, climate: Climate, now_s: float, capacity_j: float) -> float:
+        """What the node needs to stay powered if it sleeps whenever it may, and the weather does not improve."""
+        self._spans_for(capacity_j)
+        return _between(self._survival(climate), now_s)
+
+    def gain_j(self, climate: Climate, now_s: float, capacity_j: float) -> float:
+        """How far an idle node's charge is expected to rise today, if the battery had no limit."""
+        if "gain" not in self._spans_for(capacity_j):
+            hour, clearness = int(self._hour), 1.0 if self._today is None else self._today
+            start_w = end_w = 0.0
+            for ahead in reversed(range(hour, hour + _hours_left(climate, hour))):
+                net_w = clearness * climate.sun_w[ahead % 24] - climate.load_w[ahead % 24]
+                start_w, end_w = start_w + (net_w * EFFICIENCY if net_w > 0 else net_w / EFFICIENCY), start_w
+                if start_w < 0:
+                    start_w = 0.0
+            self._spans["gain"] = start_w * HOUR_S, end_w * HOUR_S
+        return _between(self._spans["gain"], now_s)
+
+    def _spans_for(self, capacity_j: float) -> dict[str, Span]:
+        if capacity_j != self._capacity_j:
+            self._capacity_j, self._spans = capacity_j, {}
+        return self._spans
+
+    def _survival(self, climate: Climate) -> Span:
+        if "survival" not in self._spans:
+            days = [min(self._dull(climate)[0], self._last_day)] * len(SHORTFALLS)
+            self._spans["survival"] = self._need(climate, days, climate.survival_w, SURVIVAL_FLOOR)
+        return self._spans["survival"]
+
+    def _dull(self, climate: Climate) -> list[float]:
+        """Each coming day's sun, as a share of the usual day's."""
+        departure = min(self._last_day, BRIGHTEST) - 1
+        return [
+            min(1.0, max(DULLEST, 1 - shortfall * climate.spread + lingering * departure))
+            for shortfall, lingering in zip(SHORTFALLS, LINGERING, strict=True)
+        ]
+
+    def _need(self, climate: Climate, days: Sequence[float], load_w: list[float], floor: float) -> Span:
+        hour = int(self._hour)
+        stretches = [(share, 24) for share in days]
+        if self._today is not None:
+            stretches.insert(0, (TODAY_TRUST * self._today, _hours_left(climate, hour)))
+        # In watt-hours, and without min and max: this loop is most of what a budget costs.
+        capacity, sun_w = self._capacity_j / HOUR_S, climate.sun_w
+        need = later = least = floor * capacity
+        end = hour + sum(hours for _, hours in stretches)
+        for share, hours in reversed(stretches):
+            for ahead in range(end - 1, end - 1 - hours, -1):
+                short_w, later = load_w[ahead % 24] - share * sun_w[ahead % 24], need
+                if short_w > 0:
+                    need += short_w / EFFICIENCY
+                    if need > capacity:
+                        need = capacity
+                else:
+                    need += short_w * EFFICIENCY
+                    if need < least:
+                        need = least
+            end -= hours
+        return need * HOUR_S, later * HOUR_S
+
+    def _study(self, hour: int) -> Climate | None:
+        weather, first = self._weather, hour - 24 * HISTORY_DAYS
+        load_w = weather.base_load_w(hour * HOUR_S)
+        if load_w is None:
+            return None
+        seen: list[list[float]] = [[] for _ in range(24)]
+        for past, solar_w in weather.sun_w.items():
+            if past >= first:
+                seen[past % 24].append(solar_w)
+        sun_w = [sum(values) / len(values) if values else 0.0 for values in seen]
+        midnight = round(weather.noon_s(hour * HOUR_S) / HOUR_S + 12) % 24
+        ends = range(hour - (hour - midnight) % 24, first + 23, -24)
+        days = [day for end in ends if (day := self._clearness(sun_w, end, 24, 0.5)) is not None]
+        variance = (sum((day - 1) ** 2 for day in days) + PRIOR_DAYS * PRIOR_SPREAD**2) / (len(days) + PRIOR_DAYS)
+        survival_w = [
+            load if awake else min(load, self._settings.suspend_w)
+            for load, awake in zip(load_w, self._must_be_awake, strict=True)
+        ]
+        night = [bool(values) and max(values) <= DAYLIGHT_W for values in seen]
+        darkest_j = (len(SHORTFALLS) + 1) * sum(survival_w) * HOUR_S / EFFICIENCY
+        return Climate(sun_w, night, load_w, survival_w, darkest_j, math.sqrt(variance), midnight)
+
+    def _look_back(self, climate: Climate, hour: int) -> tuple[float, float | None]:
+        """The clearness of the last 24 hours, and of the last few if the sun was up."""
+        last_day = self._clearness(climate.sun_w, hour, 24, 0.2)
+        today = self._clearness(climate.sun_w, hour, TODAY_HOURS, 0.04)
+        return 1.0 if last_day is None else last_day, None if today is None else min(BRIGHTEST, today)
+
+    def _clearness(self, usual_w: list[float], end: int, hours: int, enough: float) -> float | None:
+        """Sun as a share of the usual. None unless the hours seen usually bring more than `enough` of a day's."""
+        sun_w, seen, usual = self._weather.sun_w, 0.0, 0.0
+        for past in range(end - hours, end):
+            if past in sun_w:
+                seen += sun_w[past]
+                usual += usual_w[past % 24]
+        return seen / usual if usual > enough * sum(usual_w) else None
+
+
+def _hours_left(climate: Climate, hour: int) -> int:
+    return (climate.midnight - hour - 1) % 24 + 1
+
+
+def _between(span: Span, now_s: float) -> float:
+    return span[0] + (span[1] - span[0]) * (now_s % HOUR_S) / HOUR_S
