@@ -43,19 +43,6 @@ def examine(settings: AgentSettings, try_suspend: bool) -> Iterator[Check]:
     yield check_suspend(Suspender(state_dir, root), try_suspend)
 
 
-def become_agent(state_dir: Path) -> None:
-    """Under sudo, turn into the agent's user: root would pass checks that the agent fails."""
-    if os.name == "posix" and os.geteuid() == 0 and state_dir.exists() and state_dir.stat().st_uid != 0:
-        import pwd
-
-        user = pwd.getpwuid(state_dir.stat().st_uid)
-        os.initgroups(user.pw_name, user.pw_gid)
-        os.setgid(user.pw_gid)
-        os.setuid(user.pw_uid)
-        os.environ["HOME"] = user.pw_dir
-        os.chdir("/")
-
-
 def check_clock(wall_s: float) -> Check:
     now = datetime.fromtimestamp(wall_s, timezone.utc).astimezone()
     shown = f"{now:%Y-%m-%d %H:%M %Z}"
@@ -128,7 +115,7 @@ def check_torch(device: str) -> Check:
     """In a child, since a wrong build can crash or hang."""
     command = [sys.executable, "-m", "sunfed.learning.selftest", device]
     try:
-        child = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=TORCH_S)
+        child = subprocess.run(command, cwd="/", capture_output=True, text=True, errors="replace", timeout=TORCH_S)
     except subprocess.TimeoutExpired:
         return Check("torch", False, f"a convolution did not end in {TORCH_S:g} s", "Reboot, and look in `dmesg`.")
     said = child.stdout.strip().rpartition("\n")[2] or f"it ended with status {child.returncode}"

@@ -15,6 +15,7 @@ from sunfed.records import digest_of
 
 PEM = serialization.Encoding.PEM
 Key = ec.EllipticCurvePrivateKey
+PublicKey = ec.EllipticCurvePublicKey
 
 # A node's folder.
 AGENT_FILE, CA_FILE, CERT_FILE, KEY_FILE = "agent.toml", "ca.crt", "node.crt", "node.key"

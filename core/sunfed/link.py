@@ -161,4 +161,4 @@ class Link:
         except ValidationError:
             logger.warning("Refused a message on %r: that is no node's name", message.topic[:200])
             return
-        self._deliver(node if self._name == COORDINATOR else COORDINATOR, message.payload)
+        self._deliver(node if self._name == COORDINATOR else COORDINATOR, bytes(message.payload))

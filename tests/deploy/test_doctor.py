@@ -10,6 +10,7 @@ import pytest
 
 from sunfed_agent import doctor
 from sunfed_agent.power.checks import Check
+from sunfed_cli import owner
 from sunfed_coordinator.enrolment.fleet import Fleet
 
 
@@ -100,15 +101,16 @@ def test_the_agent_never_imports_cryptography():
     assert "cryptography" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="changes user")
-def test_under_sudo_it_checks_as_the_agents_user(tmp_path, monkeypatch):
+@pytest.mark.skipif(os.geteuid() != 0, reason="changes a folder's owner")
+def test_under_sudo_it_becomes_a_services_user_and_no_other(tmp_path, monkeypatch):
     calls = []
-    for name in ("initgroups", "setgid", "setuid", "chdir"):
+    for name in ("initgroups", "setgid", "setuid"):
         monkeypatch.setattr(os, name, lambda first, *_, name=name: calls.append((name, first)))
     monkeypatch.setenv("HOME", "/root")
-    doctor.become_agent(tmp_path)
-    assert not calls
     shutil.chown(tmp_path, "nobody")
-    doctor.become_agent(tmp_path)
-    assert [name for name, _ in calls] == ["initgroups", "setgid", "setuid", "chdir"]
+    owner.become_owner(tmp_path)
+    assert not calls
+    monkeypatch.setattr(owner, "SERVICE_USERS", ("nobody",))
+    owner.become_owner(tmp_path)
+    assert [name for name, _ in calls] == ["initgroups", "setgid", "setuid"]
     assert dict(calls)["setuid"] == tmp_path.stat().st_uid

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from sunfed_cli.options import Config, Json
+from sunfed_cli.owner import become_owner
 
 
 def command(
@@ -25,7 +26,7 @@ def command(
 
     settings = validate(AgentSettings, read_toml(config), config)
     logging.basicConfig(level=logging.ERROR)  # each warning comes back as a failed check
-    doctor.become_agent(Path(settings.state_dir))
+    become_owner(Path(settings.state_dir))
     checks = []
     for check in doctor.examine(settings, suspend):
         checks.append(check)

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from sunfed_cli.options import Fleet, Overrides
+from sunfed_cli.owner import become_owner
 
 
 def command(
@@ -28,9 +29,12 @@ def command(
     from sunfed.keys import AGENT_FILE
     from sunfed.settings import merge, parse_overrides
     from sunfed_coordinator.enrolment import fleet as enrolment
+    from sunfed_coordinator.enrolment.authority import read_request
 
     typed = merge(parse_overrides(overrides or ()), {} if power is None else {"power": {"source": power}})
-    folder = enrolment.Fleet(fleet).enroll(node, typed, lambda table: _check(table, typed, fleet), request)
+    key = read_request(request) if request else None
+    become_owner(fleet)
+    folder = enrolment.Fleet(fleet).enroll(node, typed, lambda table: _check(table, typed, fleet), key)
     print(f"Enrolled {node} in {folder}.")
     if "power" not in typed:
         print(f"Fill in [power] in {folder / AGENT_FILE}: the agent does not start without it.")

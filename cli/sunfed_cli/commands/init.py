@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from sunfed_cli.options import Overrides
+from sunfed_cli.owner import become_owner
 
 
 def command(
@@ -28,6 +29,7 @@ def command(
     from sunfed_coordinator.enrolment.broker import CONFIG_FILE
     from sunfed_coordinator.enrolment.fleet import DEFAULT_HOST, DEFAULT_PORT, Fleet
 
+    become_owner(folder)
     fleet = Fleet(folder)
     if update and overrides:
         raise InputError(f"--update leaves {fleet.config} as it is. Edit that file instead of using --set.")

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from sunfed_cli.options import Fleet
+from sunfed_cli.owner import become_owner
 
 
 def command(node: Annotated[str, typer.Argument(metavar="NODE", help="The node's name.")], fleet: Fleet) -> None:
@@ -12,6 +13,7 @@ def command(node: Annotated[str, typer.Argument(metavar="NODE", help="The node's
     from sunfed_coordinator.enrolment import fleet as enrolment
     from sunfed_coordinator.enrolment.broker import REVOKED_FILE, RULES_FILE
 
+    become_owner(fleet)
     target = enrolment.Fleet(fleet)
     reloaded = target.revoke(node)
     print(f"Revoked {node}. The coordinator ignores it from now on.")

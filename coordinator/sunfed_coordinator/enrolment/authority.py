@@ -47,7 +47,7 @@ class Authority:
         """Give a folder the certificate by which it recognises the fleet."""
         write_atomically(folder / keys.CA_FILE, self.certificate.public_bytes(keys.PEM))
 
-    def issue(self, path: Path, name: str, key: ec.EllipticCurvePublicKey, hosts: Sequence[str] = ()) -> int:
+    def issue(self, path: Path, name: str, key: keys.PublicKey, hosts: Sequence[str] = ()) -> int:
         """Write a certificate and return its serial. Only one with `hosts` can serve, so no node can pose as broker."""
         draft = _draft(keys.subject(name), key, self.certificate.subject, self.key, is_authority=False)
         purpose = x509.ExtendedKeyUsageOID.SERVER_AUTH if hosts else x509.ExtendedKeyUsageOID.CLIENT_AUTH
@@ -64,14 +64,14 @@ class Authority:
         return draft.sign(self.key, hashes.SHA256()).public_bytes(keys.PEM)
 
 
-def read_request(path: Path) -> ec.EllipticCurvePublicKey:
+def read_request(path: Path) -> keys.PublicKey:
     """Take the key from a signing request, and nothing else: its name and extensions are only its sender's wishes."""
     try:
         request = x509.load_pem_x509_csr(keys.read_pem(path))
         key = request.public_key() if request.is_signature_valid else None
     except (ValueError, x509.InvalidVersion, UnsupportedAlgorithm):
         key = None
-    if not (isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP256R1)):
+    if not (isinstance(key, keys.PublicKey) and isinstance(key.curve, ec.SECP256R1)):
         raise InputError(f"{path} is not an intact signing request for a P-256 key. Copy the board's node.csr again.")
     return key
 
@@ -84,7 +84,7 @@ def _host_name(host: str) -> x509.GeneralName:
 
 
 def _draft(
-    name: x509.Name, key: ec.EllipticCurvePublicKey, issuer: x509.Name, signer: keys.Key, is_authority: bool
+    name: x509.Name, key: keys.PublicKey, issuer: x509.Name, signer: keys.Key, is_authority: bool
 ) -> x509.CertificateBuilder:
     usage = x509.KeyUsage(
         digital_signature=not is_authority,

@@ -18,7 +18,7 @@ from sunfed.records import Name
 from sunfed.settings import Table, merge, read_toml, validate
 from sunfed_coordinator import orders
 from sunfed_coordinator.enrolment import broker
-from sunfed_coordinator.enrolment.authority import Authority, read_request
+from sunfed_coordinator.enrolment.authority import Authority
 from sunfed_coordinator.enrolment.roll import Member, Roll, check_host
 from sunfed_coordinator.settings import CoordinatorSettings
 
@@ -84,12 +84,14 @@ class Fleet:
             roll.write(self._roll)
             broker.set_up(self.broker, authority, roll)
 
-    def enroll(self, name: str, overrides: Table, check: Callable[[Table], None], request: Path | None = None) -> Path:
-        """Write a node's folder, with a new key unless `request` brings one. `check` may refuse its settings."""
+    def enroll(
+        self, name: str, overrides: Table, check: Callable[[Table], None], brought: keys.PublicKey | None = None
+    ) -> Path:
+        """Write a node's folder, with a new key unless a public one is `brought`. `check` may refuse its settings."""
         _check_name(name)
         _check_not_set(overrides, "name")
         key = keys.new_key()
-        public_key = read_request(request) if request else key.public_key()
+        public_key = brought or key.public_key()
         folder = self.folder / "nodes" / name
         with self._changing() as (authority, roll):
             roll.check_new(name, keys.fingerprint(public_key))
@@ -101,7 +103,7 @@ class Fleet:
             draft = folder.with_name(f".{name}")
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir(parents=True)
-            if not request:
+            if not brought:
                 keys.write_key(draft / keys.KEY_FILE, key)
             serial = authority.issue(draft / keys.CERT_FILE, name, public_key)
             authority.introduce(draft)
