@@ -1,6 +1,6 @@
 """The feature pass against a plain float32 PyTorch loop: images per CPU second, and what rounding does to a head.
 
-    OMP_NUM_THREADS=1 python benchmarks/feature_pass.py DIR [--model NAME] [--px 128] [--images 4000]
+    OMP_NUM_THREADS=1 python benchmarks/feature_pass.py DIR [--model NAME] [--px 128] [--images 4000] [--export]
 
 DIR holds train/<class>/. Test images are never read: accuracy is cross-validated on the training images.
 Both loops read the same files and give the same features.
@@ -14,31 +14,62 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from sunfed import head
+from sunfed.jobs import Card
 from sunfed.learning.batches import Feed
 from sunfed.learning.compute import Mode
 from sunfed.learning.creation import create
 from sunfed.learning.data import Design, ranks_in_class
 from sunfed.learning.engine import Engine
+from sunfed.learning.export import export
 from sunfed.learning.extractor import Extractor
 from sunfed.learning.forwards import load_backbone
 from sunfed.learning.images import ImageFolder, ImageReader
 from sunfed.methods import Recipe
 from sunfed.runtime.arrays import disagreement
+from sunfed.runtime.model import Model
 from sunfed.task import ComputeSettings
+from sunfed.tensors import Tensors
 
-FOLDS, RIDGE, PLAIN_BATCH = 5, 1000, 32
+FOLDS, NODES, RIDGE, PLAIN_BATCH = 5, 5, 1000, 16
 
 
-def accuracies(fitted_on: np.ndarray, used_on: list[np.ndarray], labels: np.ndarray) -> list[float]:
-    """Cross-validate a ridge head."""
-    right = np.zeros(len(used_on))
-    for fold in range(FOLDS):
-        held = ranks_in_class(labels) % FOLDS == fold
-        mean, std = fitted_on[~held].mean(axis=0), fitted_on[~held].std(axis=0) + 1e-6
-        standard, targets = (fitted_on[~held] - mean) / std, np.eye(labels.max() + 1)[labels[~held]]
-        weight = np.linalg.solve(standard.T @ standard + RIDGE * np.eye(len(mean)), standard.T @ targets)
-        right += [(((it[held] - mean) / std @ weight).argmax(axis=1) == labels[held]).sum() for it in used_on]
-    return (right / len(labels)).tolist()
+def ridge(features: np.ndarray, labels: np.ndarray) -> Tensors:
+    mean, scale = features.mean(axis=0), 1 / (features.std(axis=0) + 1e-3)
+    standard, targets = (features - mean) * scale, np.eye(labels.max() + 1)[labels]
+    weight = np.linalg.solve(standard.T @ standard + RIDGE * np.eye(len(mean)), standard.T @ targets).T
+    fitted = {head.MEAN: mean, head.SCALE: scale, head.WEIGHT: weight, head.BIAS: targets.mean(axis=0)}
+    return {name: tensor.astype(np.float32) for name, tensor in fitted.items()}
+
+
+def compare_heads(plain: np.ndarray, ours: np.ndarray, labels: np.ndarray) -> None:
+    # Nodes hold two classes each, and every other node uses the faster way: a head could learn that as the class.
+    mixed = np.where((labels // 2 % 2 == 0)[:, None], ours, plain)
+    print(f"{'head fitted on':20}{'used on float32':>18}{'used on ours':>15}")
+    for name, features in {"float32": plain, "ours": ours, "nodes of both kinds": mixed}.items():
+        right = np.zeros(2)
+        for fold in range(FOLDS):
+            held = ranks_in_class(labels) % FOLDS == fold
+            fitted = ridge(features[~held], labels[~held])
+            right += [(head.logits(fitted, it[held]).argmax(axis=1) == labels[held]).sum() for it in (plain, ours)]
+        print(f"{name:20}{right[0] / len(labels):18.2%}{right[1] / len(labels):15.2%}")
+
+
+def compare_exports(card: Card, model: Tensors, ranges: np.ndarray, paths: list[str], trained: np.ndarray) -> None:
+    """`trained` holds the label that the model gives each image in torch."""
+    truth = np.array([Path(path).parent.name for path in paths])
+    print(f"{len(paths)} held-out images: {(trained == truth).mean():.2%} in torch")
+    for quantize in (False, True):
+        exported = export(card, model, quantize, ranges)
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "model.onnx")).write_bytes(exported.onnx)
+            start_s = time.process_time()
+            found = np.array([prediction.label for prediction in Model(path).predict(*paths)])
+        print(
+            f"exported with {exported.int8_layers} of {exported.layers} layers in INT8: {(found == truth).mean():.2%}, "
+            f"same label for {(found == trained).mean():.2%}, {len(exported.onnx) / 1e6:.0f} MB, "
+            f"{len(paths) / (time.process_time() - start_s):.0f} images per CPU s"
+        )
 
 
 def main() -> None:
@@ -47,6 +78,7 @@ def main() -> None:
     parser.add_argument("--model", default="resnet18.tv_in1k")
     parser.add_argument("--px", type=int, default=128)
     parser.add_argument("--images", type=int, default=4000)
+    parser.add_argument("--export", action="store_true", help="also score the exported float and INT8 files")
     arguments = parser.parse_args()
 
     def listed() -> ImageFolder:  # anew for each loop, so that neither finds images already decoded
@@ -65,6 +97,8 @@ def main() -> None:
         ready_s = time.process_time()
         ours = np.concatenate([it for _, it in extractor.features(card, "first", lambda: backbone, data, rows)])
         ours_s = time.process_time() - ready_s
+        nodes = np.array_split(rows[1::2], NODES)
+        ranges = np.stack([extractor.ranges(card, "first", lambda: backbone, data, part) for part in nodes])
 
         plain_engine = Engine(ComputeSettings(device="cpu", precision="float32"), Path(folder))
         network = load_backbone(plain_engine, card, backbone)[0].backbone.eval()
@@ -79,12 +113,13 @@ def main() -> None:
     print(f"{way}: {len(rows) / ours_s:.0f} images per CPU s ({plain_s / ours_s:.1f}x)")
     print(f"set-up, once: {ready_s - start_s:.1f} CPU s; disagreement with float32: {disagreement(ours, plain):.3f}")
     labels = data.labels[rows]
-    # Nodes hold two classes each, and every other node uses the faster way: a head could learn that as the class.
-    mixed = np.where((labels // 2 % 2 == 0)[:, None], ours, plain)
-    print(f"{'head fitted on':20}{'used on float32':>18}{'used on ours':>15}")
-    for name, features in {"float32": plain, "ours": ours, "nodes of both kinds": mixed}.items():
-        on_plain, on_ours = accuracies(features, [plain, ours], labels)
-        print(f"{name:20}{on_plain:18.2%}{on_ours:15.2%}")
+    compare_heads(plain, ours, labels)
+    if arguments.export:
+        held = ranks_in_class(labels) % 2 == 0
+        model |= ridge(ours[~held], labels[~held])
+        trained = np.array(data.classes)[head.logits(model, plain[held]).argmax(axis=1)]
+        merged = np.stack([ranges[..., 0].min(axis=0), ranges[..., 1].max(axis=0)], axis=1)
+        compare_exports(card, model, merged, [data.paths[row] for row in rows[held]], trained)
 
 
 if __name__ == "__main__":

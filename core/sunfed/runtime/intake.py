@@ -13,10 +13,10 @@ from PIL import Image
 
 from sunfed.errors import InputError
 from sunfed.learning.data import Inputs
-from sunfed.learning.images import SUFFIXES, decode
+from sunfed.learning.images import decode
 from sunfed.learning.preprocessing import preprocess
 from sunfed.runtime.arrays import Forward, batch_size
-from sunfed.runtime.predictions import TABLE_SUFFIXES, Prediction
+from sunfed.runtime.predictions import IMAGE_SUFFIXES, TABLE_SUFFIXES, Prediction
 from sunfed.runtime.probes import probe_images
 from sunfed.runtime.tables import read_rows
 
@@ -34,7 +34,7 @@ class Intake(NamedTuple):
 
     @property
     def suffixes(self) -> tuple[str, ...]:
-        return SUFFIXES if self.mean else TABLE_SUFFIXES
+        return IMAGE_SUFFIXES if self.mean else TABLE_SUFFIXES
 
     def inputs(self, samples: Inputs) -> np.ndarray:
         if not self.mean:

@@ -1,0 +1,78 @@
+"""Finds the files in a folder that are new and complete. It never changes them."""
+
+import os
+import sqlite3
+from collections.abc import Container, Iterable, Iterator
+from pathlib import Path
+
+MAX_WAITING = 5000  # files that one look takes in hand, so that memory does not grow with a backlog
+
+Stamp = tuple[int, int]  # size and time of change. They are only compared for equality, since a board's clock jumps
+
+
+class Arrivals:
+    def __init__(self, folder: Path, ledger: Path, ignored: Container[str]) -> None:
+        self._folder, self._ignored = folder, ignored
+        self._waiting: dict[str, Stamp] = {}
+        try:
+            self._db = _open(ledger)
+        except sqlite3.DatabaseError:  # without it, files are merely classified again
+            ledger.unlink(missing_ok=True)
+            self._db = _open(ledger)
+
+    def look(self, suffixes: tuple[str, ...]) -> dict[str, Stamp]:
+        """Return the files that are not done, and that have not changed since the last look."""
+        before, self._waiting = self._waiting, {}
+        settled, known = {}, 0
+        for path, stamp in self._files(suffixes):
+            done = self._db.execute("SELECT size, changed_ns FROM done WHERE path = ?", (os.fsencode(path),)).fetchone()
+            known += done is not None
+            if done != stamp and not os.access(path, os.R_OK):
+                stamp = (-1, stamp[1])  # so that it counts as changed once its permissions are mended
+            if done == stamp:
+                continue
+            if before.get(path) == stamp:
+                settled[path] = stamp
+            elif len(self._waiting) < MAX_WAITING:
+                self._waiting[path] = stamp
+        # A folder without a single known file may be a disk that is not mounted yet.
+        if 0 < known < self._db.execute("SELECT count(*) FROM done").fetchone()[0]:
+            with self._db:
+                self._db.execute("DELETE FROM done WHERE NOT is_there(path)")
+        return dict(sorted(settled.items()))
+
+    def finish(self, files: Iterable[tuple[str, Stamp]]) -> None:
+        with self._db:
+            rows = ((os.fsencode(path), *stamp) for path, stamp in files)
+            self._db.executemany("INSERT OR REPLACE INTO done VALUES (?, ?, ?)", rows)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _files(self, suffixes: tuple[str, ...]) -> Iterator[tuple[str, Stamp]]:
+        folders = [str(self._folder)]
+        while folders:
+            try:
+                entries = os.scandir(folder := folders.pop())
+            except OSError:
+                if folder == str(self._folder):
+                    raise
+                continue  # such as lost+found
+            with entries:
+                for entry in entries:
+                    if entry.name.startswith(".") or entry.path in self._ignored:
+                        continue
+                    try:
+                        if entry.is_dir(follow_symlinks=False):
+                            folders.append(entry.path)
+                        elif entry.name.lower().endswith(suffixes) and entry.is_file() and entry.stat().st_size:
+                            yield entry.path, (entry.stat().st_size, entry.stat().st_mtime_ns)
+                    except OSError:  # deleted meanwhile
+                        continue
+
+
+def _open(ledger: Path) -> sqlite3.Connection:
+    db = sqlite3.connect(ledger)
+    db.execute("CREATE TABLE IF NOT EXISTS done (path BLOB PRIMARY KEY, size INT, changed_ns INT) WITHOUT ROWID")
+    db.create_function("is_there", 1, os.path.exists)
+    return db

@@ -1,0 +1,38 @@
+"""`sunfed export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def command(
+    run: Annotated[Path, typer.Argument(help="An emulated run's folder, or a coordinator's.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="[default: RUN/model.onnx, or RUN/model-int8.onnx]")
+    ] = None,
+    int8: Annotated[bool, typer.Option("--int8", help="Quantise, with the ranges that nodes reported.")] = False,
+    calibrate: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Take the ranges for --int8 from these images or CSV files.")
+    ] = None,
+) -> None:
+    """Write the adopted model as one ONNX file, with its labels and preprocessing."""
+    from sunfed_coordinator.adopted import load_adopted
+
+    from sunfed.blobs import write_atomically
+    from sunfed.errors import InputError
+    from sunfed.learning.export import export
+
+    if calibrate and not int8:
+        raise InputError(f"--calibrate {calibrate} is for INT8 alone. Add --int8, or leave it out")
+    if out and (out.suffix.lower() != ".onnx" or out.is_dir() or not out.parent.is_dir()):
+        raise InputError(f"--out {out}: give a file name that ends in .onnx, in a folder that exists")
+    adopted = load_adopted(run)
+    path = out or run / f"model{'-int8' * int8}.onnx"
+    exported = export(adopted.card, adopted.model, int8, adopted.ranges, calibrate)
+    try:
+        write_atomically(path, exported.onnx)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Give --out a place that you can write to") from error
+    precision = f"{exported.int8_layers} of {exported.layers} backbone layers in INT8" if int8 else "float32"
+    print(f"{path}: {len(exported.metadata.labels)} classes, {precision}, {len(exported.onnx) / 1e6:.3g} MB")

@@ -1,0 +1,37 @@
+"""`sunfed predict`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def command(
+    model: Annotated[Path, typer.Argument(help="A file from `sunfed export`.")],
+    inputs: Annotated[list[Path], typer.Argument(help="Images or folders; for a model of plain numbers, CSV files.")],
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print one JSON object for each sample, a line each.")
+    ] = False,
+) -> None:
+    """Classify samples with an exported model."""
+    from sunfed.errors import InputError
+    from sunfed.runtime.model import Model
+
+    first_fault, faults = "", 0
+    for found in Model(model).stream(inputs):
+        if found.error:
+            first_fault, faults = first_fault or f"{found.place}: {found.error}", faults + 1
+        if as_json:
+            print(json.dumps(found._asdict()))
+        elif found.label is not None:
+            place = found.source if found.row is None else f"{found.source}:{found.row}"
+            print(_printable(place), _printable(found.label), f"{found.score:.3f}", sep="\t")
+    if faults:
+        more = f". {faults - 1} more could not be read; --json lists them" if faults > 1 else ""
+        raise InputError(_printable(first_fault) + more)
+
+
+def _printable(text: str) -> str:
+    """Names of files and classes must not steer the terminal, or break a line in two."""
+    return text if text.isprintable() else repr(text)[1:-1]

@@ -1,0 +1,132 @@
+"""Turns an adopted model into one ONNX file, in float or INT8."""
+
+import bisect
+import tempfile
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from sunfed.errors import InputError
+from sunfed.jobs import Card
+from sunfed.learning.tasks import MLP
+from sunfed.runtime import int8, perceptron
+from sunfed.runtime.arrays import disagreement, extremes, widened
+from sunfed.runtime.assembly import perceptron_backbone, with_head
+from sunfed.runtime.graph import Graph
+from sunfed.runtime.intake import Intake
+from sunfed.runtime.model import METADATA_KEY, RESIZE, Metadata
+from sunfed.runtime.sessions import INPUT, Session
+from sunfed.task import ComputeSettings
+from sunfed.tensors import CLASSES, Tensors, fingerprint, unpack_names
+
+CALIBRATION_SAMPLES, MIN_CALIBRATION_SAMPLES, CHECK_SAMPLES = 128, 16, 16
+TOLERANCE = 0.1  # of the features' disagreement with float32
+
+
+class Exported(NamedTuple):
+    onnx: bytes
+    metadata: Metadata
+    layers: int  # the backbone's convolutions and linear layers; the head always stays in float
+    int8_layers: int
+
+
+def export(
+    card: Card, model: Tensors, quantize: bool = False, ranges: np.ndarray | None = None, calibrate: Path | None = None
+) -> Exported:
+    """With `quantize`, activations' ranges come from the samples in `calibrate`, or else are the nodes' `ranges`."""
+    if not (labels := unpack_names(model[CLASSES])):
+        raise InputError("the model has no classes yet. Export it once a node has reported its data")
+    if quantize and calibrate is None and (ranges is None or not ranges.any()):
+        raise InputError("--int8: no node has reported ranges for this model. Add --calibrate DIR, a folder of samples")
+    backbone = _backbone(card, model)
+    graph = Graph(backbone)
+    intake = Intake(graph.sample_shape, card.mean, card.std)
+    rounded = 0
+    if quantize:
+        backbone = _quantized(backbone, card, intake, ranges, calibrate)
+        rounded = len(int8.layers(graph)) - len(int8.layers(Graph(backbone)))
+    metadata = Metadata(
+        task=card.task,
+        model=fingerprint(model),
+        labels=tuple(labels),
+        **intake._asdict(),
+        resize=RESIZE if card.image_px else None,
+        int8=quantize,
+    )
+    whole = with_head(backbone, model, **{METADATA_KEY: metadata.model_dump_json()})
+    return Exported(whole, metadata, len(int8.layers(graph)), rounded)
+
+
+def _backbone(card: Card, model: Tensors) -> bytes:
+    tensors = {name: tensor for name, tensor in model.items() if name.startswith("backbone.")}
+    if card.architecture == MLP:
+        return perceptron_backbone(perceptron.layers(tensors))
+    from sunfed.learning.engine import Engine
+    from sunfed.learning.forwards import load_backbone
+    from sunfed.learning.quantize import export_backbone
+
+    with tempfile.TemporaryDirectory() as folder:
+        engine = Engine(ComputeSettings(device="cpu", precision="float32"), Path(folder))
+        return export_backbone(load_backbone(engine, card, tensors)[0])
+
+
+def _quantized(backbone: bytes, card: Card, intake: Intake, ranges: np.ndarray | None, calibrate: Path | None) -> bytes:
+    names = int8.sites(Graph(backbone))
+    always = []
+    if calibrate:
+        samples = _samples(intake, calibrate)
+        ranges = widened(extremes(int8.activations(backbone, [samples])))
+        checks = samples[:: len(samples) // CHECK_SAMPLES] if card.image_px else samples
+    elif ranges is None or ranges.shape != (len(names), 2):
+        raise InputError("--int8: the nodes' ranges come from another version of this model. Add --calibrate DIR")
+    elif card.image_px:
+        checks = intake.probes(CHECK_SAMPLES, seed=2)
+    else:
+        low, high = ranges[0]
+        checks = (high + low) / 2 + intake.probes(CALIBRATION_SAMPLES, seed=2) * (high - low) / 8
+        # A user's columns may be in any units. One range cannot serve them all, and made-up samples would not show it.
+        always = [names.index(INPUT)] if card.architecture != MLP and INPUT in names else []
+    order = list(dict.fromkeys([*always, *_roughest_first(backbone, ranges, checks)]))
+    expected = Session(backbone)(checks)
+
+    def sparing(count: int) -> bytes:
+        return int8.static(backbone, ranges, signed=True, spared=order[:count])
+
+    def faithful(count: int) -> bool:
+        return disagreement(Session(sparing(count), signed=True)(checks), expected) <= TOLERANCE
+
+    fewest = len(always)
+    return sparing(fewest if faithful(fewest) else bisect.bisect(range(len(order)), False, fewest + 1, key=faithful))
+
+
+def _roughest_first(backbone: bytes, ranges: np.ndarray, checks: np.ndarray) -> list[int]:
+    """Order the sites by how much of their signal rounding destroys."""
+    steps = [int8.grid(low, high, signed=True)[0] for low, high in ranges.tolist()]
+    loss = np.zeros(len(steps))
+    for part in int8.activations(backbone, [checks]):
+        loss += [
+            np.square(np.rint(values / step).clip(-128, 127) * step - values).mean() / max(values.var(), 1e-30)
+            for values, step in zip(part, steps, strict=True)
+        ]
+    return np.argsort(-loss, kind="stable").tolist()
+
+
+def _samples(intake: Intake, folder: Path) -> np.ndarray:
+    """Draw from all over a folder, since its files and rows may be sorted by class."""
+    random = np.random.default_rng(0)
+    files = intake.files(folder) if folder.is_dir() else [folder]
+    read = intake.read(files[at] for at in random.permutation(len(files)))
+    found, fault = [], ""
+    for place, values in islice(read, 2 * CALIBRATION_SAMPLES if intake.mean else 100 * CALIBRATION_SAMPLES):
+        if values is None:
+            fault = fault or f" ({place.place}: {place.error})"
+        else:
+            found.append(values)
+    if len(found) < MIN_CALIBRATION_SAMPLES:
+        raise InputError(
+            f"--calibrate {folder}: {len(found)} samples can be read there{fault}. "
+            f"Give at least {MIN_CALIBRATION_SAMPLES}, of all classes, in {', '.join(intake.suffixes)} files"
+        )
+    return intake.inputs([found[at] for at in random.permutation(len(found))[:CALIBRATION_SAMPLES]])

@@ -1,0 +1,77 @@
+"""The serving child: classifies with the node's adopted model, on the engine that the forward-only tier uses."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgpack
+import numpy as np
+
+from sunfed import head, tensors
+from sunfed.blobs import Blobs
+from sunfed.errors import InputError, PeerError
+from sunfed.jobs import Deployed
+from sunfed.learning.extractor import Backbone, Extractor
+from sunfed.serving import DONE, READY, Orders, Request
+
+if TYPE_CHECKING:
+    from sunfed.learning.engine import Engine
+
+
+class Server:
+    def __init__(self, orders: Orders) -> None:
+        self.bench, self.blobs = orders.workbench, Blobs(Path(orders.blobs))
+        self.extractor = Extractor(cache(self._engine), self.bench.compute, Path(self.bench.folder))
+        self._loaded = lru_cache(maxsize=1)(self._load)
+
+    def answer(self, request: Request) -> Iterator[Any]:
+        try:
+            backbone, rest = self._loaded(request.deployed)
+        except (InputError, PeerError, OSError) as error:  # a blob is swept once a newer model is adopted
+            yield f"the model cannot be loaded: {error}"
+            return
+        yield READY
+        items = [*map(os.fsdecode, request.paths), *map(_unpacked, request.inputs)]
+        labels = tensors.unpack_names(rest[tensors.CLASSES])
+        yield from backbone.intake.classify(items, lambda inputs: head.logits(rest, backbone.forward(inputs)), labels)
+        yield DONE
+
+    def _load(self, deployed: Deployed) -> tuple[Backbone, tensors.Tensors]:
+        model = {name: it for part in deployed.parts for name, it in tensors.decode(self.blobs.read(part)).items()}
+        if not tensors.unpack_names(model[tensors.CLASSES]):
+            raise InputError("it has no classes yet")
+        backbone = {name: model.pop(name) for name in list(model) if name.startswith("backbone.")}
+        return self.extractor.ready(deployed.card, tensors.fingerprint(backbone), lambda: backbone), model
+
+    def _engine(self) -> "Engine":
+        from sunfed.learning.engine import Engine
+
+        return Engine(self.bench.compute, Path(self.bench.folder))
+
+
+def _unpacked(item: Any) -> Any:
+    try:
+        return np.frombuffer(item["data"], item["dtype"]).reshape(item["shape"]) if isinstance(item, dict) else item
+    except (KeyError, TypeError, ValueError):
+        return None  # which is refused like any other input that is no array
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a library's print must not corrupt an answer
+    logging.basicConfig(format="%(levelname)s %(message)s")
+    logging.getLogger("sunfed").setLevel(logging.INFO)
+    inbox = msgpack.Unpacker(os.fdopen(sys.stdin.fileno(), "rb", buffering=0))
+    server = Server(Orders.model_validate(next(inbox)))
+    for request in inbox:
+        for answer in server.answer(Request.model_validate(request)):
+            answers.write(msgpack.packb(answer, unicode_errors="surrogateescape"))
+            answers.flush()
+
+
+if __name__ == "__main__":
+    main()
