@@ -89,6 +89,12 @@ def test_a_picture_gives_one_answer_in_every_form_and_the_command_needs_no_torch
     assert "b.png: it cannot be read as an image" in done.stderr and done.stderr.count("\n") == 1
 
 
+def test_onnx_runtimes_telemetry_is_off(monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    code = "import os, sunfed.runtime; print(os.environ['ORT_DISABLE_TELEMETRY'])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "1"
+
+
 def test_json_lists_good_and_bad_rows(table, tmp_path, capsys):
     from sunfed_cli.commands.predict import command
 
