@@ -23,7 +23,7 @@ class Battery(Sensor):
     """It keeps a clock of its own, saved with the gauge, so that the gauge's age is known whatever else was lost."""
 
     def __init__(self, settings: PowerSettings, state_dir: Path) -> None:
-        pack, self._poll_s = settings.pack(), settings.poll_s
+        pack, self._poll_s = settings.battery(), settings.poll_s
         self._ports = {role: Port(device, STALE_POLLS * self._poll_s) for role, device in settings.devices().items()}
         self._memory = Memory(state_dir, f"{pack.capacity_wh:g} Wh of {pack.cells} {settings.chemistry} cells")
         saved = self._memory.load()
@@ -97,7 +97,7 @@ class Battery(Sensor):
 
     def _report(self, role: str, problem: str, remedy: str) -> None:
         if problem and not self._problems.get(role):
-            logger.warning("The %s: %s. %s", role, problem, remedy)
+            logger.warning("The %s: %s", role, ". ".join(filter(None, (problem, remedy))))
         elif not problem and self._problems.get(role):
             logger.info("The %s is back", role)
         self._problems[role] = problem

@@ -70,12 +70,12 @@ def _check_rig(settings: PowerSettings, board_w: float | None) -> Iterator[Check
             yield Check(role, True, f"{device}: {sample.describe()}")
     if sample := samples["monitor" if settings.monitor else "controller"]:
         try:
-            volts, amps = flow.battery_terminals(settings, settings.pack(), sample)
+            volts, amps = flow.battery_terminals(settings, settings.battery(), sample)
         except flow.UnusableError as error:
             detail, _, remedy = str(error).partition(": ")
             yield Check("battery", False, detail, remedy.capitalize() or "Check the device's battery leads")
             return
-        yield Check("battery", True, f"{volts:.2f} V fits {settings.pack().cells} {settings.chemistry} cells")
+        yield Check("battery", True, f"{volts:.2f} V fits {settings.battery().cells} {settings.chemistry} cells")
         if settings.monitor:
             yield _check_polarity(settings, volts * amps, flow.measured_sun_w(samples), board_w)
         else:

@@ -20,6 +20,7 @@ class Chemistry(NamedTuple):
     charged_v: float  # held here with little current, it is full whatever anything says
     least_when_full: float
     margin_v: float  # meter error, hysteresis and the spread between makes
+    readable_below: float  # above this charge the curve is too flat to estimate from
     settle_s: float  # of discharge, until voltage no longer remembers the last charge
     ohm_ah: float  # the most resistance, with polarisation, of a cell of 1 Ah
     efficiency: tuple[float, float]  # of charging: the least, and the usual
@@ -55,6 +56,7 @@ CHEMISTRIES = {
         charged_v=3.5,
         least_when_full=0.97,
         margin_v=0.035,
+        readable_below=0.2,
         settle_s=1800,
         ohm_ah=0.3,
         efficiency=(0.98, 0.995),
@@ -71,6 +73,7 @@ CHEMISTRIES = {
         charged_v=4.17,
         least_when_full=0.95,
         margin_v=0.04,
+        readable_below=1,
         settle_s=1800,
         ohm_ah=0.4,
         efficiency=(0.98, 0.995),
@@ -87,6 +90,7 @@ CHEMISTRIES = {
         charged_v=2.35,
         least_when_full=0.93,
         margin_v=0.04,
+        readable_below=1,
         settle_s=4 * 3600,
         ohm_ah=0.5,
         efficiency=(0.8, 0.9),

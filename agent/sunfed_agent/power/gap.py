@@ -83,7 +83,7 @@ def cross(gap: Gap, pack: Pack, yield_wh: Bounds | None, counted_ah: float | Non
             )
     solar_wh = CONVERSION * yield_wh.best if yield_wh else 0.0
     proven_wh = LEAST_CONVERSION * yield_wh.low if yield_wh and not gap.restart else 0.0
-    least_in_ah = proven_wh / (pack.cells * chemistry.possible_v[1])
+    least_in_ah = proven_wh / (pack.cells * chemistry.charged_v)
     best_ah = (solar_wh - gap.load_wh) / (pack.cells * chemistry.curve[len(chemistry.curve) // 2][0])
     # The gauge takes charging losses from the net, but here the sun may have gone in before the load came out.
     low_ah = chemistry.efficiency[0] * least_in_ah + gap.least_ah(pack)

@@ -22,6 +22,7 @@ TELLING = 0.3  # a lower bound above this, or an upper bound below it, is knowle
 CLAIM_DOUBT = 0.05
 CLAIMS_FULL = 0.99  # what a monitor shows after it has lost power
 DRIFT_MEMORY_S = 14 * DAY_S
+STEERING_S = DAY_S / 4  # of settled discharge, in which voltage draws the best estimate most of the way
 
 
 @dataclass
@@ -53,7 +54,7 @@ class Gauge:
         self.pack, self.charge = pack, charge
         self.checked = False  # against the battery's voltage, since the start
         self._offset_per_s = offset_a / HOUR_S / pack.capacity_ah
-        self._discharging_s = self._tail_s = 0.0
+        self._discharging_s = self._tail_s = self._span_s = 0.0
         self._before: Evidence | None = None
 
     def count(self, span_s: float, net_ah: Bounds, *, discharging: bool, measured: bool = True) -> None:
@@ -70,6 +71,7 @@ class Gauge:
         if charge.low <= 0 and charge.high >= 1:
             charge.known = False
         self._discharging_s = self._discharging_s + span_s if discharging else 0.0
+        self._span_s = span_s
         self._tail_s += span_s if measured and span_s < TAIL_S else -self._tail_s
 
     def weigh(self, flow: Flow, sample: Sample, stage: str | None, cold: bool) -> None:
@@ -90,8 +92,10 @@ class Gauge:
         charge.known |= floor > 0 or charge.low >= TELLING or charge.high <= TELLING
         fresh = charge.known and not was_known and not charge.borrowed
         self._place_best((charge.low + charge.high) / 2 if fresh else charge.best)
+        if floor > 0:
+            self._steer(flow)
         if before.full and now.full and (charge.high >= LEAST_BEFORE_FULL or not was_known):
-            self._synchronise()
+            self._synchronise(exact=flow.amps.high >= 0)
         self.checked = True
 
     def _evidence(self, flow: Flow, sample: Sample, stage: str | None, cold: bool) -> Evidence:
@@ -101,7 +105,7 @@ class Gauge:
             self._discharging_s = 0.0  # the charger holds the voltage up
         settled = self._discharging_s >= chemistry.settle_s
         # Discharge pulls voltage below its rested value, by at most the sag. Charge pushes it above, by any amount.
-        sag_v = max(0.0, -flow.amps.low) * (chemistry.ohm_ah / pack.capacity_ah + WIRING_OHM / pack.cells)
+        sag_v = self._sag_v(flow.amps.low)
         floor = chemistry.charge_at(cell_v - chemistry.margin_v) if settled else 0.0
         ceiling = chemistry.charge_at(cell_v + chemistry.margin_v + sag_v)
 
@@ -112,6 +116,17 @@ class Gauge:
         if claim is not None and sample.counted_ah is not None:  # the monitor may have been told a larger capacity
             claim = min(claim, max(0.0, 1 + sample.counted_ah / pack.capacity_ah))
         return Evidence(floor, ceiling, not cold and (floating or self._tail_s >= TAIL_S), claim)
+
+    def _sag_v(self, amps: float) -> float:
+        pack = self.pack
+        return max(0.0, -amps) * (pack.chemistry.ohm_ah / pack.capacity_ah + WIRING_OHM / pack.cells)
+
+    def _steer(self, flow: Flow) -> None:
+        """Nudge the best estimate towards what voltage suggests. On LiFePO4's plateau it suggests nothing."""
+        chemistry, best = self.pack.chemistry, self.charge.best
+        rested_v = flow.volts / self.pack.cells + self._sag_v(flow.amps.best) * 2 / 3
+        if (suggested := chemistry.charge_at(rested_v)) < chemistry.readable_below:
+            self._place_best(best + (suggested - best) * min(1.0, self._span_s / STEERING_S))
 
     def _tapered(self, flow: Flow) -> bool:
         return flow.amps.best <= TAIL_C_RATE * self.pack.capacity_ah
@@ -130,13 +145,18 @@ class Gauge:
                 charge.known = charge.borrowed = True
         charge.low = min(charge.low, most)
 
-    def _synchronise(self) -> None:
+    def _synchronise(self, exact: bool) -> None:
+        """A battery that has begun to discharge is still nearly full, but no longer exactly."""
         charge = self.charge
-        if charge.cycle is not None:
+        charge.low, charge.high, charge.known, charge.borrowed = self.pack.chemistry.least_when_full, 1.0, True, False
+        self._place_best(1.0 if exact else charge.best)
+        if not exact:
+            return
+        # The first cycle must be a real one, or the last of the first charge would pass for drift.
+        if charge.cycle is not None and (charge.drift_s or charge.cycle_s > DAY_S / 4):
             kept = math.exp(-charge.cycle_s / DRIFT_MEMORY_S)
             charge.drift, charge.drift_s = kept * charge.drift + charge.cycle, kept * charge.drift_s + charge.cycle_s
-        charge.low, charge.best, charge.high = self.pack.chemistry.least_when_full, 1.0, 1.0
-        charge.known, charge.borrowed, charge.cycle, charge.cycle_s = True, False, 0.0, 0.0
+        charge.cycle = charge.cycle_s = 0.0
 
     def _place_best(self, best: float) -> None:
         self.charge.best = min(self.charge.high, max(self.charge.low, best))

@@ -21,7 +21,7 @@ BESIDE_MEMORY_S = 1800.0
 class Rig:
     def __init__(self, settings: PowerSettings, stale_s: float, start: Mark, saved: Saved | None) -> None:
         """Two samples further apart than `stale_s` have a gap between them."""
-        self._settings, self._pack, self._stale_s = settings, settings.pack(), stale_s
+        self._settings, self._pack, self._stale_s = settings, settings.battery(), stale_s
         self.role = "monitor" if settings.monitor else "controller"  # the device that the gauge counts from
         self._gauge = Gauge(self._pack, offset_a(settings), copy.copy(saved.kept.charge) if saved else Charge())
         self._holds = Holds(self._pack)

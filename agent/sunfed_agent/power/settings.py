@@ -72,6 +72,11 @@ class PowerSettings(Record):
                 raise ValueError(f"{kind} belongs under power.{' or power.'.join(KINDS[kind].roles)}")
         return text
 
+    @field_validator("chemistry", mode="before")
+    @classmethod
+    def _as_on_the_label(cls, name: object) -> object:
+        return name.lower().replace(" ", "-") if isinstance(name, str) else name
+
     @field_validator("rested_v")
     @classmethod
     def _rises(cls, volts: tuple[float, ...]) -> tuple[float, ...]:
@@ -98,7 +103,7 @@ class PowerSettings(Record):
             raise ValueError('power.controller or power.monitor is missing. Add one, such as "vedirect:/dev/ttyUSB0"')
         if len({(device.path, device.address, device.channel) for device in devices.values()}) < len(devices):
             raise ValueError("power names one device twice. Give each its own path, address or channel")
-        pack = self.pack()
+        pack = self.battery()
         least_v, most_v = (volts * pack.cells for volts in pack.chemistry.possible_v)
         if not all(least_v <= volts <= most_v for volts in self.rested_v):
             raise ValueError(f"power.rested_v must give the whole battery's volts, from {least_v:g} to {most_v:g}")
@@ -108,7 +113,7 @@ class PowerSettings(Record):
         """By role."""
         return {role: parse_device(text) for role in ROLES if (text := getattr(self, role))}
 
-    def pack(self) -> Pack:
+    def battery(self) -> Pack:
         """The real battery."""
         chemistry = CHEMISTRIES[self.chemistry or ""]
         cells = self.cells or chemistry.cells_at_12_v or 0

@@ -36,7 +36,7 @@ class ModbusController(Driver):
             raise OSError(f"no valid answer from unit {self.device.unit}") from error
         if reply.isError() or len(reply.registers) != count:
             raise OSError(f"register {address:#06x} was refused, so this may be another make of controller")
-        return reply.registers
+        return list(reply.registers)
 
     def close(self) -> None:
         self._client.close()
