@@ -25,10 +25,10 @@ def charger(volts, amps, stage="bulk", yield_wh=1000, **fields):
 class Bench:
     """A 20 Ah LiFePO4 rig whose board draws 6.5 W."""
 
-    def __init__(self, keys, saved=None, start=None):
+    def __init__(self, keys, saved=None, start=None, suspend_w=None):
         self.now_s = start.now_s if start else 0
         self.settings = rig_settings(**keys)
-        self.rig = Rig(self.settings, 30, start or mark(0), saved)
+        self.rig = Rig(self.settings, 30, start or mark(0), saved, suspend_w)
 
     def run(self, sample, seconds=20, board_w=6.5, slept_s=0, **others):
         self.now_s += slept_s
@@ -142,17 +142,27 @@ def test_a_suspend_without_a_credible_counter_has_no_sun(yield_wh):
     assert bench.reading.solar_w is None
 
 
+def test_a_stated_suspend_draw_replaces_the_assumed_one():
+    bench = Bench(MPPT, suspend_w=4)
+    bench.run(charger(13.5, 0.5, "float"))
+    assert bench.run(charger(13.35, 1), 10, slept_s=10 * 3600) == pytest.approx(0.77, abs=0.005)
+
+
+def test_a_monitors_figure_counts_for_less_the_longer_ago_it_was_full():
+    assert Bench(MONITOR).run(Sample(13.3, 2, soc=0.8, since_full_s=20 * 86400)) == pytest.approx(0.77 - 0.48)
+
+
 def test_a_monitors_count_carries_across_a_suspend_unless_it_restarted():
     bench = Bench(MONITOR)
-    assert bench.run(Sample(13.2, -0.5, soc=0.6, counted_ah=-8)) == pytest.approx(0.55)
-    assert bench.run(Sample(13.3, 1, soc=0.8, counted_ah=-4), 10, slept_s=7200) == pytest.approx(0.74, abs=0.005)
-    assert bench.run(Sample(13.3, 1, soc=0.8), 10, slept_s=7200) == pytest.approx(0.72, abs=0.005)
+    assert bench.run(Sample(13.2, -0.5, soc=0.6, counted_ah=-8)) == pytest.approx(0.57)
+    assert bench.run(Sample(13.3, 1, soc=0.8, counted_ah=-4), 10, slept_s=7200) == pytest.approx(0.76, abs=0.005)
+    assert bench.run(Sample(13.3, 1, soc=0.8), 10, slept_s=7200) == pytest.approx(0.74, abs=0.005)
 
 
 def test_a_jump_in_reported_charge_is_distrusted():
     bench = Bench(MONITOR)
-    assert bench.run(Sample(13.25, -0.5, soc=0.5)) == pytest.approx(0.45)
-    assert bench.run(Sample(13.25, -0.5, soc=0.9), 600) < 0.45 and bench.best < 0.5
+    assert bench.run(Sample(13.25, -0.5, soc=0.5)) == pytest.approx(0.47)
+    assert bench.run(Sample(13.25, -0.5, soc=0.9), 600) < 0.47 and bench.best < 0.5
     assert bench.run(Sample(13.25, -0.5, soc=0.2)) == 0.2  # a fall is believed
 
 
@@ -174,12 +184,12 @@ def test_a_monitors_doubtful_figure_leaves_the_charge_unknown(sample):
 
 def test_a_figure_that_reaches_full_in_mid_charge_is_withdrawn():
     bench = Bench(MONITOR)
-    assert bench.run(Sample(13.3, 3, soc=0.97)) == pytest.approx(0.92)
+    assert bench.run(Sample(13.3, 3, soc=0.97)) == pytest.approx(0.94)
     assert bench.run(Sample(13.3, 3, soc=1.0)) is None
 
 
 def test_a_monitor_set_to_a_larger_battery_is_corrected_by_its_amp_hours():
-    assert Bench(MONITOR).run(Sample(13.3, 2, soc=0.95, counted_ah=-10)) == pytest.approx(0.45)
+    assert Bench(MONITOR).run(Sample(13.3, 2, soc=0.95, counted_ah=-10)) == pytest.approx(0.47)
 
 
 def test_a_monitor_alone_shows_sun_but_none_at_night():

@@ -22,14 +22,14 @@ CATCH_UP_POLLS = 3
 class Battery(Sensor):
     """It keeps a clock of its own, saved with the gauge, so that the gauge's age is known whatever else was lost."""
 
-    def __init__(self, settings: PowerSettings, state_dir: Path) -> None:
+    def __init__(self, settings: PowerSettings, state_dir: Path, suspend_w: float | None = None) -> None:
         pack, self._poll_s = settings.battery(), settings.poll_s
         self._ports = {role: Port(device, STALE_POLLS * self._poll_s) for role, device in settings.devices().items()}
         self._memory = Memory(state_dir, f"{pack.capacity_wh:g} Wh of {pack.cells} {settings.chemistry} cells")
         saved = self._memory.load()
         self._clock = Clock(saved.mark if saved else None)
         self._stale_s = max(port.stale_s for port in self._ports.values())
-        self._rig = Rig(settings, self._stale_s, self._clock.mark(), saved)
+        self._rig = Rig(settings, self._stale_s, self._clock.mark(), saved, suspend_w)
         self._board = Board(settings)
         self._last = self._clock.now_s(), time.monotonic(), self._board.state().energy_j
         self._problems: dict[str, str] = {}

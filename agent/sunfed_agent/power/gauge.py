@@ -19,7 +19,7 @@ TAIL_S = 180.0
 WIRING_OHM = 0.03  # the most between the cells and where voltage is measured
 LEAST_BEFORE_FULL = 0.85  # a BMS that blocks charging looks like a full battery, but no charge went in
 TELLING = 0.3  # a lower bound above this, or an upper bound below it, is knowledge even without an anchor
-CLAIM_DOUBT = 0.05
+CLAIM_DOUBT = 0.05  # a monitor further above the upper bound than this is wrong
 CLAIMS_FULL = 0.99  # what a monitor shows after it has lost power
 DRIFT_MEMORY_S = 14 * DAY_S
 STEERING_S = DAY_S / 4  # of settled discharge, in which voltage draws the best estimate most of the way
@@ -139,7 +139,7 @@ class Gauge:
         if refuted and charge.borrowed:
             charge.low, charge.known, charge.borrowed = 0.0, False, False
         elif charge.may_borrow and not refuted and (most < CLAIMS_FULL or (held_up and tapered)):
-            doubt = CLAIM_DOUBT + self._offset_per_s * (sample.since_full_s or 0)
+            doubt = 1 - self.pack.chemistry.least_when_full + self._offset_per_s * (sample.since_full_s or 0)
             if math.isfinite(doubt):
                 charge.low, charge.best = min(charge.high, max(charge.low, least - doubt)), least
                 charge.known = charge.borrowed = True

@@ -15,12 +15,16 @@ from sunfed_agent.power.sensor import Reading
 from sunfed_agent.power.settings import PowerSettings
 
 PEAK_BOARD_W = 30.0  # charged for time in which nothing metered the board
+ASLEEP_BOARD_W = 2.0  # assumed, and on the high side
 BESIDE_MEMORY_S = 1800.0
 
 
 class Rig:
-    def __init__(self, settings: PowerSettings, stale_s: float, start: Mark, saved: Saved | None) -> None:
-        """Two samples further apart than `stale_s` have a gap between them."""
+    def __init__(
+        self, settings: PowerSettings, stale_s: float, start: Mark, saved: Saved | None, suspend_w: float | None = None
+    ) -> None:
+        """Samples further apart than `stale_s` have a gap between them. `suspend_w` is the whole node's, if known."""
+        self._suspend_w = suspend_w
         self._settings, self._pack, self._stale_s = settings, settings.battery(), stale_s
         self.role = "monitor" if settings.monitor else "controller"  # the device that the gauge counts from
         self._gauge = Gauge(self._pack, offset_a(settings), copy.copy(saved.kept.charge) if saved else Charge())
@@ -45,7 +49,8 @@ class Rig:
         awake_s, self._observed_s = max(0.0, now_s - self._observed_s - slept_s), now_s
         beside_w = max(self._beside_w, self._settings.other_load_w)
         self._gap.add(awake_s, beside_w + (board_w or self._settings.base_load_w), beside_w + (board_w or PEAK_BOARD_W))
-        self._gap.add(slept_s, beside_w + self._settings.asleep_w, beside_w + self._settings.asleep_w)
+        asleep_w = beside_w + ASLEEP_BOARD_W if self._suspend_w is None else max(beside_w, self._suspend_w)
+        self._gap.add(slept_s, asleep_w, asleep_w)
         self._board_j += awake_s * (board_w or math.nan)
         sample = samples[self.role]
         if sample is None or sample is self._sample:

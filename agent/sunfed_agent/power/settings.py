@@ -43,7 +43,6 @@ class PowerSettings(Record):
     offset_a: Annotated[float, Field(gt=0, le=1)] | None = Field(
         None, description="The most that the measured current may be off. Left out, 0.02 with a monitor, else 0.05."
     )
-    asleep_w: Amount = Field(2, description="What the suspended board draws from the battery (assumed).")
     poll_s: Annotated[float, Field(ge=0.05, le=8)] = Field(
         5, description="The time between readings. Modbus controllers are never asked more often than every 10 s."
     )
