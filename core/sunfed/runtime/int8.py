@@ -57,6 +57,9 @@ def static(model: bytes, ranges: np.ndarray, signed: bool, spared: Container[int
     graph = Graph(model)
     listed = enumerate(zip(sites(graph), ranges.tolist(), strict=True))
     grids = {name: grid(low, high, signed) for at, (name, (low, high)) in listed if at not in spared}
+    for node in graph.nodes:
+        if node.op_type == "MaxPool" and grids.keys() >= {node.input[0], node.output[0]}:
+            grids[node.input[0]] = grids[node.output[0]]  # nothing is lost, and the pooling can stay in 8 bits
     rounded = {node.output[0] for node in layers(graph) if node.input[0] in grids}
     nodes, graph.nodes = graph.nodes, []
     made: set[str] = set()
@@ -66,7 +69,7 @@ def static(model: bytes, ranges: np.ndarray, signed: bool, spared: Container[int
         pair = f"{name}/for/{reader.output[0]}" if signed else f"{name}/rounded"
         if pair not in made:
             made.add(pair)
-            steps = graph.constant(f"{site}/step", grids[site][0]), graph.constant(f"{site}/zero", grids[site][1])
+            steps = _store(graph, pair, step=grids[site][0], zero=grids[site][1])
             graph.add("DequantizeLinear", [graph.add("QuantizeLinear", [name, *steps], f"{pair}/q"), *steps], pair)
         return pair
 
