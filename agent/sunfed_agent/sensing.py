@@ -9,8 +9,9 @@ class SensingNode:
     def __init__(self, node: Node, sensor: Sensor, now_s: float) -> None:
         self._node, self._sensor = node, sensor
         self.wake_at_s, self.blobs_in_use = node.wake_at_s, node.blobs_in_use
+        self.carried, self.serves = node.carried, node.serves
         self._work_w = 0.0
-        node.budget.remember(sensor.recall(now_s))
+        node.means.budget.remember(sensor.recall(now_s))
 
     def handle(self, event: Event, now_s: float) -> list[Action]:
         actions = self._node.handle(event, now_s, self._sensor.read(now_s))

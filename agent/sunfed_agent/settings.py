@@ -12,6 +12,7 @@ from sunfed.settings import Location, NameOrLocation
 from sunfed.task import ComputeSettings, Shard, TaskSettings
 from sunfed_agent.control.settings import BudgetSettings
 from sunfed_agent.power.settings import PowerSettings
+from sunfed_agent.serving import ServingSettings
 
 
 class AgentSettings(WithMethod):
@@ -27,6 +28,7 @@ class AgentSettings(WithMethod):
     task: TaskSettings = TaskSettings()
     shard: Shard | None = None
     compute: ComputeSettings = ComputeSettings()
+    serving: ServingSettings = ServingSettings()
 
     @model_validator(mode="after")
     def _has_mains_if_needed(self) -> "AgentSettings":

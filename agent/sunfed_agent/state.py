@@ -1,24 +1,30 @@
 """What a node must remember across a power cut."""
 
-from sunfed.messages import Invitation, Terms, Update
+from sunfed.history import Turn
+from sunfed.jobs import Config, Held, Stock, Work
+from sunfed.messages import Invitation, Slot, Terms, Update
 from sunfed.records import Blob, Record
+from sunfed_agent.control.metering import Corrections
 
 
 class Duty(Record):
-    """An accepted invitation. Its step follows from what is here: fetch, apply, train, then upload."""
+    """An accepted invitation. Its step follows from what is here: fetch, apply, work, then upload."""
 
     invitation: Invitation
     deadline_s: float
     margin_j: float
     missing: tuple[Blob, ...]
+    models: dict[str, str]  # fingerprint -> blob: those held at the start, and those made since
+    config: Config | None = None  # once training has begun, so that it resumes from its checkpoint
+    spent: Turn | None = None
     update: Update | None = None
 
 
 class NodeState(Record):
     turn: int = 0
     earliest_s: float | None = None  # for the next offer
-    held: dict[str, str] = {}  # a model's fingerprint -> its blob
-    residual: str | None = None
+    held: dict[Slot, Held] = {}
+    residuals: dict[Work, str] = {}
     duty: Duty | None = None
 
 
@@ -26,7 +32,8 @@ class Knowledge(Record):
     """Changes rarely, so it is stored apart."""
 
     terms: Terms | None = None
-    samples: int = 0
-    classes: tuple[str, ...] = ()
+    stock: Stock = Stock()
     surveyed_s: float | None = None
+    gathered_s: float | None = None
     problem: str = ""  # why the survey failed
+    corrections: Corrections = Corrections()

@@ -11,7 +11,7 @@ from sunfed_cli import commands
 
 # What to install when an import fails.
 _EXTRAS = {
-    "emulator": ("amqtt", "pandas", "pvlib"),
+    "emulator": ("amqtt", "pandas"),
     "coordinator": ("jinja2", "plotly", "prometheus_client", "scipy"),
     "learning": ("sklearn", "timm", "torch", "torch_pruning", "torchvision"),
     "board": ("onnx", "onnxruntime", "pymodbus", "serial", "smbus2"),

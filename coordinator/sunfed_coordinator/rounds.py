@@ -1,48 +1,49 @@
 """The coordinator as a pure state machine, with the project's one round loop.
 
-A round is: gather offers, select, invite, pull updates until all are in or the deadline passes, aggregate, evaluate.
-`_advance` looks only at the state, so the same code starts a step and resumes it after a power cut.
+A round is: gather offers, select, invite, pull updates until all are in or the deadline passes, take them into the
+model, evaluate. `_advance` looks only at the state, so the same code starts a step and resumes it after a power cut.
 """
 
 import math
-import random
 from typing import Any
 
-from sunfed.history import Contribution, Round
-from sunfed.jobs import Create, Created, Evaluate, Evaluated, Failed
-from sunfed.machine import Action, Done, Event, Fetch, Fetched, Log, Received, Run, Save, Send, Timed
-from sunfed.messages import Decline, Invitation, Message, Offer, Pass, Receipt, Standby, Terms, Update
-from sunfed.records import MAX_CLASSES, Blob, Record, seed_for
-from sunfed_coordinator import selection
+from sunfed import staging
+from sunfed.history import Round
+from sunfed.jobs import Create, Created, Evaluate, Evaluated, Failed, Work
+from sunfed.machine import Action, Connected, Done, Event, Fetched, Log, Misread, Received, Run, Save, Send, Timed, Told
+from sunfed.messages import Decline, Hello, Message, Offer, Pass, Standby, Terms, Update
+from sunfed.records import Record
+from sunfed.units import DAY_S
+from sunfed_coordinator import absorbing, inviting
+from sunfed_coordinator.course import RESTING, Course
 from sunfed_coordinator.gathering import Gathering
-from sunfed_coordinator.state import FleetState, Member, OpenRound, Seat
-from sunfed_coordinator.trial import Trial
-from sunfed_coordinator.versions import Part, Revise, Revised, Version
+from sunfed_coordinator.progress import Advance, Advanced, Progress
+from sunfed_coordinator.roster import Roster
+from sunfed_coordinator.seating import Seating
+from sunfed_coordinator.selection import Selector
+from sunfed_coordinator.state import LATE, FleetState, OpenRound, Stranger
+from sunfed_coordinator.trial import Orders, Trial
 
 JOB_RETRY_S = 300.0
-LATE = "no update came before the deadline"
-_MEMBER = "member/"
+MAX_STRANGERS = 1000
+MAX_NOTES = 50
 
 
 class Coordinator(Timed):
-    def __init__(self, trial: Trial, saved: dict[str, Any]) -> None:
+    def __init__(self, trial: Trial, saved: dict[str, Any], selector: Selector | None = None) -> None:
         super().__init__()
-        self.trial = trial
+        self.trial, self.orders, self.selector = trial, Orders(), selector
         self.state = FleetState.model_validate(saved.get("state", {}))
-        self.members = {
-            key.removeprefix(_MEMBER): Member.model_validate(value)
-            for key, value in saved.items()
-            if key.startswith(_MEMBER)
-        }
+        self.roster = Roster(saved, self._act)
         self.failure: Failed | None = None  # of the latest job
-        self._classes = {name for member in self.members.values() for name in member.classes}
-        self._seated = [node for node in sorted(self.members) if self._seat(node)]
-        self._outstanding = {node for node in self._seated if not _is_settled(self.members[node].seat)}
-        self._announced: dict[str, Update] = {}
+        self.waiting_for = ""  # why no round is open
+        self._seating = Seating(self.roster, self.state.round if self.state.open else None, self._act)
+        self._gathering = Gathering()
         self._passed: dict[str, Pass] = {}
-        self._gathering = Gathering(trial.round.gather_s)
         self._publish_terms()
-        self._busy = False
+        self._job: Record | None = None
+        self._absorbing: tuple[str, ...] = ()  # the pending updates in the running job
+        self._unsettled = True  # there may be something to take into the model
         self._retry_at_s = -math.inf
 
     @property
@@ -50,239 +51,279 @@ class Coordinator(Timed):
         return not self.state.open and self.state.round >= (self.trial.rounds or math.inf)
 
     def blobs_in_use(self) -> set[str]:
-        state = self.state
-        updates = [*self._announced.values(), *self._updates().values()]
-        first = {state.created.weights.digest} if state.created and not state.version else set()
-        return first | (state.version.blobs() if state.version else set()) | {update.blob.digest for update in updates}
+        state, roster = self.state, self.roster
+        updates = [*self._seating.announced.values(), *(pending.update for pending in roster.pending.values())]
+        models = state.progress.blobs() if state.progress else {state.created.weights.digest if state.created else ""}
+        statistics = {holding.statistics or "" for holding in roster.holdings.values()}
+        return (models | statistics | {update.blob.digest for update in updates}) - {""}
+
+    def serves(self, digest: str) -> bool:
+        """Published models alone, so that no node can read another's update."""
+        return digest in self._published
+
+    def carried(self, size_bytes: int, now_s: float) -> list[Action]:
+        return []
 
     def handle(self, event: Event, now_s: float) -> list[Action]:
         self._begin(now_s)
         match event:
-            case Received(node, Offer() as offer):
-                self._hear_offer(node, offer)
-            case Received(node, Update() as update):
-                self._hear_update(node, update)
-            case Received(node, Decline() as decline) if node in self._outstanding:
-                if decline.round == self.state.round:
-                    self._settle(node, refusal=decline.reason or "declined")
+            case Received(node, _) | Misread(node, _) if node in self.orders.revoked:
+                pass
+            case Received(node, message):
+                self.roster.strangers.drop(node)
+                self._hear(node, message)
+            case Misread(node, problem):
+                self._name_stranger(node, problem)
             case Fetched(node, blob):
-                self._accept(node, blob)
+                self._seating.accept(node, blob)
+                self._unsettled = True
             case Done(result):
                 self._collect(result)
-        if not self._busy:
+            case Connected():
+                self._out += [Send(node, Hello()) for node in self.roster.members]
+            case Told(record):
+                self._obey(record)
+        if not self._job and self._due(self._retry_at_s):
             self._advance()
         return self._out
 
     # Events
 
+    def _hear(self, node: str, message: Message) -> None:
+        seat = self._seating.seat(node)
+        match message:
+            case Offer():
+                self._hear_offer(node, message)
+            case Update() if self.state.progress:
+                self._seating.hear(node, message, self.state.progress, self._largest_update_bytes)
+            case Decline() if seat and seat.invitation.round == message.round and not seat.answered:
+                self._seating.settle(node, refusal=message.reason or "declined")
+
     def _hear_offer(self, node: str, offer: Offer) -> None:
-        member = self.members.get(node)
-        if offer.classes is not None and (member is None or offer.classes != member.classes):
-            if len(self._classes.union(offer.classes)) > MAX_CLASSES:
-                return
-            member = self._save(node, (member or Member()).changed(classes=offer.classes))
-            self._classes.update(offer.classes)
-        if not self._terms:
-            return self._gathering.expect(node)
-        if member is None or offer.terms != self._terms_digest:
+        course, limit = self._course(), self.trial.round.max_samples
+        if offer.samples > limit:
+            return self._name_stranger(node, f"it claims {offer.samples} samples, and round.max_samples is {limit}")
+        if offer.classes is not None and (problem := self.roster.introduce(node, offer.classes)):
+            return self._name_stranger(node, problem)
+        if not (course and self._terms) or node not in self.roster.members or offer.terms != self._terms_digest:
             self._gathering.expect(node)
-            return self._send(node, self._terms)
-        if node in self._outstanding and (seat := member.seat):
-            if seat.turn == offer.turn:
-                return self._invite(node, seat)
-            if seat.turn < offer.turn:  # its decline was lost
-                self._settle(node, refusal="it moved on without an update")
+            return self._send(node, self._terms) if self._terms else None
+        if (seat := self._seating.seat(node)) and seat.invitation.turn == offer.turn:
+            if node in self._seating.outstanding and self.state.open:
+                return self._seating.remind(node, self.state.open.deadline_s - self._now_s)
+            if seat.answered or node in self._seating.announced:  # a late copy
+                return self._send(node, Pass(turn=offer.turn, round=seat.invitation.round))
+        elif seat and seat.invitation.turn < offer.turn and not seat.answered:  # its decline was lost
+            self._seating.settle(node, refusal="it moved on without an update")
         if (answer := self._passed.get(node)) and answer.turn == offer.turn:
             return self._send(node, answer)
-        if member.seat and member.seat.turn == offer.turn and _is_answered(member.seat):
-            return self._send(node, Pass(turn=offer.turn, round=member.seat.round))  # a late copy
+        if delivery := inviting.delivery(course, offer):
+            self._gathering.expect(node)
+            return self._send(node, delivery)
+        member = self.roster.members[node]
+        if offer.samples != member.samples or offer.margin_j > member.initial_j:
+            self.roster.amend(node, samples=offer.samples, initial_j=max(offer.margin_j, member.initial_j))
         self._gathering.add(node, offer, self._now_s)
-        self._send(node, Standby(turn=offer.turn))
+        self._send(node, Standby(turn=offer.turn, reason=self.waiting_for))
 
-    def _hear_update(self, node: str, update: Update) -> None:
-        seat = self.members[node].seat if node in self.members else None
-        if not seat or seat.round != update.round:
-            self._send(node, Receipt(round=update.round, refusal="this node has no seat in that round"))
-        elif node not in self._outstanding:
-            self._send(node, Receipt(round=update.round, refusal=seat.refusal))
-        elif update.blob.size_bytes > self._largest_update_bytes:
-            self._settle(node, refusal=f"{update.blob.size_bytes} bytes is more than the model could need")
-            self._hear_update(node, update)
-        else:
-            self._announced[node] = update
-            self._out.append(Fetch(node, [update.blob]))
+    def _name_stranger(self, node: str, problem: str) -> None:
+        strangers, stranger = self.roster.strangers, Stranger(problem=problem)
+        if strangers.get(node) != stranger and len(strangers) < MAX_STRANGERS:
+            strangers.put(node, stranger)
+        self._send(node, Standby(turn=0, reason=problem[:1000]))  # so that the node's own log shows it too
 
-    def _accept(self, node: str, blob: Blob) -> None:
-        update = self._announced.get(node)
-        if update and update.blob == blob:
-            self._settle(node, update=update)
-            self._send(node, Receipt(round=update.round))
+    def _obey(self, record: Record) -> None:
+        if isinstance(record, Trial):
+            self.trial = record
+            self._publish_terms()
+            self._out += [Send(node, self._terms) for node in self.roster.members if self._terms]
+        elif isinstance(record, Orders):
+            self.orders = record
+            for node in sorted(self._seating.outstanding) if record.mode == "stopped" else ():
+                self._seating.refuse(node, "the trial is stopped")
+            for node in self.roster.members.keys() & record.revoked:
+                self._seating.refuse(node, "this node is revoked")
+                self._gathering.forget(node)
+                self.roster.expel(node)
+            self.waiting_for = "" if record.mode == "running" else f"the trial is {record.mode}"
+        self._unsettled = True
+        self._gathering.stir()
 
     def _collect(self, result: Record) -> None:
-        self._busy = False
+        job, self._job = self._job, None
         self.failure = result if isinstance(result, Failed) else None
         match result:
             case Created():
                 self._set(created=result, created_for=self.trial.recipe.prune)
                 self._publish_terms()
-                self._out += [Send(node, self._terms) for node in sorted(self.members) if self._terms]
-            case Revised():
-                for node, reason in result.refused.items():
-                    self._settle(node, update=None, refusal=reason)
-                round_ = self.state.open
-                self._set(version=result.version, evaluated=None, open=round_ and round_.changed(aggregated=True))
-            case Evaluated():
-                self._set(evaluated=result)
-            case Failed() if self.state.open and self.state.open.aggregated:
-                self._close(self.state.open, f"evaluation failed: {result.reason}")
+            case Advanced() if isinstance(job, Advance):
+                absorbing.book(self.roster, job, self._absorbing, result)
+                self._note(result.note, *(f"{node}: refused, as {why}" for node, why in result.refused.items()))
+                self._set(rollbacks=self.state.rollbacks + (job.step == "roll back"))
+                if job.step == "nominate":
+                    self._set(nominated_s=self._now_s)
+                self._move(result.progress)
+                if job.step == "begin" and self._terms:
+                    self._out += [Send(node, self._terms) for node in self.roster.members]
+            case Evaluated() | Failed() if isinstance(job, Evaluate):
+                self._note(f"evaluation failed: {result.reason}" if isinstance(result, Failed) else "")
+                self._set(evaluated=None if self.failure else result, evaluated_model=job.parts[-1].model)
             case Failed():
                 self._retry_at_s = self._now_s + JOB_RETRY_S
 
     # Steps
 
     def _advance(self) -> None:
-        state = self.state
-        if not self._due(self._retry_at_s):
-            return
+        state, seating = self.state, self._seating
         if not state.created or state.created_for != self.trial.recipe.prune:
-            self._start(Create(recipe=self.trial.recipe))
-        elif not state.version:
-            self._start(Revise(base=state.created.weights))
-        elif state.open:
-            self._run_round(state.open, state.created, state.version)
-        elif not self.finished:
-            self._gather(state.version)
-
-    def _gather(self, version: Version) -> None:
-        at_least = 1 if self.state.round else self.trial.round.first_nodes
-        if not self._gathering.is_complete(self.members, at_least, self._now_s):
-            self._due(self._gathering.closes_s)
-        elif not self._classes.issubset(version.classes):
-            self._start(Revise(base=version, classes=tuple(self._classes), int8=self._int8))
-        else:
-            if offers := self._gathering.take(self._now_s):
-                self._open(offers, version)
-            self._advance()
-
-    def _open(self, offers: dict[str, Offer], version: Version) -> None:
-        trial, number = self.trial, self.state.round + 1
-        candidates = []
-        for node, offer in offers.items():
-            member = self.members[node]
-            if offer.margin_j > member.initial_j:
-                member = self._save(node, member.changed(initial_j=offer.margin_j))
-            candidates.append(
-                selection.Candidate(node, offer.margin_j, member.initial_j, offer.cost_j, offer.latency_s)
+            return self._start(Create(recipe=self.trial.recipe))
+        if not (course := self._course()):
+            first = state.created.weights
+            return self._start(
+                Advance(step="begin", progress=first, card=state.created.card, trial=self.trial, round=0)
             )
-        rng = random.Random(seed_for(trial.seed, "selection", number))
-        cohort = self.state.cohort
-        if trial.selection.rule == "fixed" and not cohort:
-            cohort = selection.draw_cohort(trial.selection, self.members, rng)
-        occasion = selection.Occasion(len(self.members), max(trial.recipe.epochs), set(cohort), rng)
-        invited = selection.select(trial.selection, candidates, occasion)
-        note = "" if invited else f"none of the {len(offers)} nodes that offered was eligible"
-        round_ = OpenRound(deadline_s=self._now_s + trial.round.deadline_s, offers=len(offers), note=note)
-        self._set(round=number, open=round_, cohort=cohort)
-        self._seated, self._outstanding = sorted(invited), set(invited)
-        for node, offer in offers.items():
-            if node in invited:
-                route = version.route(offer.held)
-                seat = Seat(round=number, turn=offer.turn, route=route, max_epochs=invited[node])
-                self._save(node, self.members[node].changed(seat=seat))
-                self._invite(node, seat)
-            else:
-                self._passed[node] = Pass(turn=offer.turn, round=number)
-                self._send(node, self._passed[node])
-
-    def _run_round(self, round_: OpenRound, created: Created, version: Version) -> None:
-        if self._outstanding and not self._due(round_.deadline_s):
+        if state.open and seating.outstanding:
+            if not self._due(state.open.deadline_s):
+                if self._due(seating.remind_at_s):
+                    seating.remind_all(state.open.deadline_s - self._now_s, self._now_s)
+                    self._due(seating.remind_at_s)
+                return
+            for node in sorted(seating.outstanding):
+                seating.settle(node, refusal=LATE)
+        if (self._unsettled or state.open) and self._settle(course, state.created):
             return
-        for node in sorted(self._outstanding):
-            self._settle(node, refusal=LATE)
-        if not round_.aggregated and (updates := self._updates()):
-            parts = (Part(node=node, update=u.blob.digest, weight=u.samples) for node, u in updates.items())
-            self._start(Revise(base=version, parts=tuple(parts), int8=self._int8))
-        elif created.has_test_data and not self.state.evaluated:
-            self._set(open=round_.changed(aggregated=True))
-            self._start(Evaluate(card=created.card, weights=version.whole.digest))
-        else:
-            self._close(round_)
-            self._advance()
+        if state.open:
+            self._close(state.open)
+        if not self.finished and self.orders.mode == "running":
+            self._gather(course)
 
-    def _close(self, round_: OpenRound, *notes: str) -> None:
-        evaluated = self.state.evaluated
-        refusals = [f"{node}: {seat.refusal}" for node in self._seated if (seat := self._seat(node)) and seat.refusal]
+    def _settle(self, course: Course, created: Created) -> bool:
+        """Start the next job that the stored updates and the orders call for, if there is one."""
+        state, adopted = self.state, course.progress.adopted
+        self._note(*absorbing.drop_outdated(course))
+        back_to = self.orders.rollbacks[state.rollbacks :]
+        waited_s = self._now_s - state.nominated_s
+        job, self._absorbing = absorbing.next_job(course, state.round, back_to[0] if back_to else None, waited_s)
+        if job:
+            self._start(job)
+        elif created.has_test_data and state.round and adopted and adopted.weights.model != state.evaluated_model:
+            self._start(Evaluate(card=created.card, parts=adopted.parts()))
+        self._unsettled = self._job is not None
+        return self._unsettled
+
+    def _gather(self, course: Course) -> None:
+        gathering, wait_s = self._gathering, self.trial.round.gather_s
+        at_least = 1 if self.state.round else self.trial.round.first_nodes
+        if not gathering.is_complete(self.roster.members, at_least, wait_s, self._now_s):
+            self._due(gathering.wake_at_s)
+            return
+        offers = gathering.offers(self._now_s)
+        if progress := course.awakened(offers):
+            self._move(progress)
+            return self._advance()
+        if job := absorbing.growth(course, self.state.round):
+            self._absorbing = ()
+            return self._start(job)
+        call = course.call(offers)
+        number, invitations = self.state.round + 1, {}
+        if call.work:
+            invitations, cohort = inviting.invite(course, call.work, call, number, self.state.cohort, self.selector)
+            if cohort != self.state.cohort:
+                self._set(cohort=cohort)
+        passed = {} if course.staged else offers.keys() - invitations.keys()
+        gathering.close([*invitations, *passed], wait_s, self._now_s)
+        self.waiting_for = "" if invitations else _shortfall(call.work, call.lacking, len(offers))
+        # The staged course holds no round without work, but for one a day that records why.
+        quiet_s = self._now_s - (self.state.closed_s or self._now_s)
+        if call.work and offers and (invitations or not course.staged or quiet_s >= DAY_S):
+            remaining_s = max((invitation.remaining_s for invitation in invitations.values()), default=0.0)
+            self._note(self.waiting_for)
+            self._set(
+                round=number, open=OpenRound(work=call.work, deadline_s=self._now_s + remaining_s, offers=len(offers))
+            )
+            self._seating.open(invitations, course.progress, self._now_s)
+            for node in sorted(passed):
+                self._passed[node] = Pass(turn=offers[node].turn, round=number)
+                self._send(node, self._passed[node])
+            self._advance()
+        elif self.state.closed_s is None:
+            self._set(closed_s=self._now_s)
+
+    def _close(self, round_: OpenRound) -> None:
+        state, adopted = self.state, self.state.progress and self.state.progress.adopted
+        seats = {node: seat for node in self._seating.seated if (seat := self._seating.seat(node))}
+        refusals = [f"{node}: {seat.refusal}" for node, seat in seats.items() if seat.refusal]
+        model = adopted.weights.model if adopted and adopted.round else None
+        fresh = model != state.reported_model
         row = Round(
-            number=self.state.round,
+            number=state.round,
+            work=round_.work,
             offers=round_.offers,
-            invited=len(self._seated),
-            contributions=tuple(
-                Contribution(node=node, config=update.config, samples=update.samples, energy_j=update.energy_j)
-                for node, update in self._updates().items()
+            invited=len(seats),
+            updates=sum(seat.stored for seat in seats.values()),
+            adopted=fresh,
+            accuracy=state.evaluated.accuracy if state.evaluated else None,
+            by_class=state.evaluated.by_class if state.evaluated and fresh else {},
+            score=adopted.score.changed(by_class=adopted.score.by_class if fresh else {})
+            if adopted and adopted.score
+            else None,
+            note="; ".join(
+                [*state.notes, *refusals[:MAX_NOTES], *(staging.lookalikes(self.roster.classes) if fresh else ())]
             ),
-            accuracy=evaluated.accuracy if evaluated else None,
-            by_class=evaluated.by_class if evaluated else {},
-            note="; ".join(filter(None, [round_.note, *refusals, *notes])),
         )
-        self._set(open=None)
-        self._seated = []
+        self._set(open=None, notes=(), closed_s=self._now_s, reported_model=model)
+        self._seating.seated = []
+        self._gathering.stir()
         self._out.append(Log(row))
 
     # Helpers
 
-    @property
-    def _int8(self) -> bool:
-        return True in self.trial.recipe.int8
+    def _course(self) -> Course | None:
+        created, progress = self.state.created, self.state.progress
+        return Course(self.trial, created.card, progress, self.roster) if created and progress else None
+
+    def _move(self, progress: Progress) -> None:
+        self._set(progress=progress)
+        self._published, self._unsettled = progress.published(), True
+        self._gathering.stir()
 
     def _publish_terms(self) -> None:
-        created = self.state.created
-        self._terms = created and Terms(card=created.card, recipe=self.trial.recipe, seed=self.trial.seed)
-        self._terms_digest = self._terms and self._terms.digest()
-        # Float values, their kept indices, and a head for as many classes as there may be.
-        self._largest_update_bytes = 8 * created.card.sizes[0].values + (128 << 20) if created else 0
+        created, trial = self.state.created, self.trial
+        self._published = self.state.progress.published() if self.state.progress else set()
+        self._terms, self._terms_digest, self._largest_update_bytes = None, None, 0
+        if created:
+            held_out = trial.course.validation_share, 0.0 if created.has_test_data else trial.course.test_share
+            staged = trial.recipe.course == "staged"
+            self._terms = Terms(
+                card=created.card, recipe=trial.recipe, seed=trial.seed, held_out=held_out if staged else ()
+            )
+            self._terms_digest = self._terms.digest()
+            # Float values and their kept indices, or statistics, with as many classes as there may be.
+            self._largest_update_bytes = 8 * created.card.sizes[0].values + (256 << 20)
 
-    def _seat(self, node: str) -> Seat | None:
-        seat = self.members[node].seat
-        return seat if seat and self.state.open and seat.round == self.state.round else None
+    def _note(self, *notes: str) -> None:
+        if any(notes):
+            self._set(notes=(*self.state.notes, *filter(None, notes))[-MAX_NOTES:])
 
-    def _updates(self) -> dict[str, Update]:
-        return {node: seat.update for node in self._seated if (seat := self._seat(node)) and seat.update}
-
-    def _invite(self, node: str, seat: Seat) -> None:
-        remaining_s = max(0.0, self.state.open.deadline_s - self._now_s) if self.state.open else 0.0
-        invitation = Invitation(
-            turn=seat.turn, round=seat.round, remaining_s=remaining_s, route=seat.route, max_epochs=seat.max_epochs
-        )
-        self._send(node, invitation)
-
-    def _settle(self, node: str, **outcome: Any) -> None:
-        member = self.members[node]
-        if member.seat:
-            self._save(node, member.changed(seat=member.seat.changed(**outcome)))
-        self._outstanding.discard(node)
-        if self._announced.pop(node, None):
-            self._out.append(Fetch(node, ()))
+    def _act(self, action: Action) -> None:
+        self._out.append(action)
 
     def _send(self, node: str, message: Message) -> None:
         self._out.append(Send(node, message))
 
     def _start(self, job: Record) -> None:
-        self._busy = True
+        self._job = job
         self._out.append(Run(job))
 
     def _set(self, **fields: Any) -> None:
         self.state = self.state.changed(**fields)
         self._out.append(Save("state", self.state))
 
-    def _save(self, node: str, member: Member) -> Member:
-        self.members[node] = member
-        self._out.append(Save(_MEMBER + node, member))
-        return member
 
-
-def _is_settled(seat: Seat | None) -> bool:
-    return bool(seat and (seat.update or seat.refusal))
-
-
-def _is_answered(seat: Seat) -> bool:
-    return _is_settled(seat) and seat.refusal != LATE
+def _shortfall(work: Work | None, lacking: set[str], offers: int) -> str:
+    if not work:
+        return RESTING
+    if lacking:
+        names = ", ".join(name[:80] for name in sorted(lacking)[:5]) + ", ..." * (len(lacking) > 5)
+        return f"waiting for a node that can work and that holds: {names}"
+    return f"none of the {offers} nodes that offered was eligible"

@@ -1,14 +1,16 @@
-"""Who is invited: ECA-FL (its Algorithm 1) and the four baselines that it is compared with."""
+"""Who is invited: rotation, ECA-FL (its Algorithm 1), and the four baselines that ECA-FL is compared with."""
 
 import math
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from sunfed.errors import InputError
 from sunfed.methods import SelectionSettings
 
 # The paper's 5% and 20% of a small fleet would be nobody, or a model of two classes.
 SMALLEST_ROUND = 5
+SMALL_FLEET = 10  # `rotation` invites all of such a fleet who can afford it
 
 
 class Candidate(NamedTuple):
@@ -17,6 +19,8 @@ class Candidate(NamedTuple):
     initial_j: float  # R_k(0): the largest margin that it has offered
     cost_j: float | None  # E_k^total; None if it can afford nothing
     latency_s: float  # T_k^comm
+    samples: int = 1
+    times: int = 0  # that it has been invited to learn
 
 
 def score(cost_j: float, residual_j: float, latency_s: float, max_latency_s: float, alpha: float) -> float:
@@ -40,8 +44,19 @@ def bounds(settings: SelectionSettings, fleet_size: int) -> tuple[int, int]:
 
 
 def is_eligible(candidate: Candidate, floor_share: float) -> bool:
-    _, residual_j, initial_j, cost_j, _ = candidate
+    _, residual_j, initial_j, cost_j, *_ = candidate
     return cost_j is not None and residual_j > 0 and cost_j <= residual_j and residual_j >= floor_share * initial_j
+
+
+def is_safe(candidate: Candidate, floor_share: float) -> bool:
+    """Eligible, and still above its floor after the round."""
+    left_j = candidate.residual_j - (candidate.cost_j or 0.0)
+    return is_eligible(candidate, floor_share) and left_j >= floor_share * candidate.initial_j
+
+
+def worth(candidate: Candidate, rotation: float) -> float:
+    """Data per joule of the round's cost. It falls with each invitation, so that every node's turn comes."""
+    return math.sqrt(candidate.samples) / (max(candidate.cost_j or 0.0, 1e-9) * (1 + candidate.times) ** rotation)
 
 
 def draw_cohort(settings: SelectionSettings, fleet: Collection[str], rng: random.Random) -> tuple[str, ...]:
@@ -56,11 +71,23 @@ class Occasion(NamedTuple):
     rng: random.Random
 
 
-def select(settings: SelectionSettings, candidates: Sequence[Candidate], occasion: Occasion) -> dict[str, int | None]:
+# A user's selector is given the eligible nodes. It returns names, or names with a limit on each one's epochs.
+Selector = Callable[[Sequence[Candidate], Occasion], Iterable[str] | Mapping[str, int | None]]
+
+
+def select(
+    settings: SelectionSettings, candidates: Sequence[Candidate], occasion: Occasion, own: Selector | None = None
+) -> dict[str, int | None]:
     """Return the invited nodes, each with its limit on epochs if the rule sets one."""
     eligible = [candidate for candidate in sorted(candidates) if is_eligible(candidate, settings.floor_share)]
     least, most = bounds(settings, occasion.fleet_size)
+    if own:
+        return _checked(settings.rule, own(eligible, occasion) if eligible else (), eligible)
     match settings.rule:
+        case "rotation":
+            safe = [candidate for candidate in eligible if is_safe(candidate, settings.floor_share)]
+            safe.sort(key=lambda candidate: -worth(candidate, settings.rotation))
+            return {c.name: None for c in (safe if occasion.fleet_size <= SMALL_FLEET else safe[:least])}
         case "all":
             return {candidate.name: None for candidate in eligible}
         case "random":
@@ -78,6 +105,20 @@ def select(settings: SelectionSettings, candidates: Sequence[Candidate], occasio
             below = sum(value <= settings.threshold for value, _ in ranked)
             chosen = [candidate for _, candidate in ranked[: min(max(below, least), most)]]
     return {c.name: adaptive_epochs(occasion.max_epochs, c.residual_j, c.initial_j) for c in chosen}
+
+
+def _checked(
+    rule: str, answer: Iterable[str] | Mapping[str, int | None], eligible: Sequence[Candidate]
+) -> dict[str, int | None]:
+    names = {candidate.name for candidate in eligible}
+    pairs = list(answer.items() if isinstance(answer, Mapping) else ((name, None) for name in answer or ()))
+    for name, epochs in pairs:
+        if not isinstance(name, str) or name not in names or not (epochs is None or epochs in range(1, 1001)):
+            raise InputError(
+                f"selection.rule = {rule!r} returned {name!r} with {epochs!r} epochs. "
+                "Return the names of candidates, or a dict from those to a whole number of epochs or None."
+            )
+    return {name: epochs and int(epochs) for name, epochs in pairs}
 
 
 def _quantile(values: list[float], share: float) -> float:

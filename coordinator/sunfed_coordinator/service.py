@@ -1,79 +1,121 @@
 """`sunfed coordinator`: the round loop on a real broker."""
 
 import logging
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from sunfed.blobs import Blobs
 from sunfed.errors import InputError
 from sunfed.history import Round
-from sunfed.jobs import attempt
+from sunfed.machine import Told
 from sunfed.messages import COORDINATOR
 from sunfed.records import Record
 from sunfed.service import Service
 from sunfed.settings import read_toml, validate
 from sunfed.task import Workbench
-from sunfed_coordinator import aggregation
+from sunfed_coordinator import orders
+from sunfed_coordinator.jobs import own_selector, run_job
 from sunfed_coordinator.rounds import Coordinator
 from sunfed_coordinator.settings import CoordinatorSettings
 from sunfed_coordinator.state import FleetState
-from sunfed_coordinator.versions import Revise
+from sunfed_coordinator.trial import Trial
 
 logger = logging.getLogger(__name__)
 
-
-def run_job(blobs: Blobs, worker: Callable[[Record], Record], job: Record) -> Record:
-    """Aggregate here, in NumPy. Only creating and evaluating a model need the worker."""
-    return attempt(aggregation.revise, job, blobs) if isinstance(job, Revise) else worker(job)
+WATCH_S = 1.0
 
 
-def check_input(coordinator: Coordinator) -> None:
-    if coordinator.failure and coordinator.failure.cause == "input":
-        raise InputError(coordinator.failure.reason)
+class Subject(Record):
+    """The settings that a trial's model was made under."""
+
+    keys: dict[str, str | int | None]
+
+    @classmethod
+    def of(cls, settings: CoordinatorSettings) -> "Subject":
+        task = {f"task.{key}": getattr(settings.task, key) for key in ("name", "model", "image_px")}
+        return cls(keys=task | {"recipe.course": settings.recipe.course})
+
+    def require(self, other: "Subject", state_dir: str) -> None:
+        """A stored model must not silently go on under settings that describe another."""
+        for key, value in other.keys.items():
+            if value != self.keys[key]:
+                raise InputError(
+                    f"{key} = {value!r}, but the model in {state_dir} was made with {self.keys[key]!r}. "
+                    "Change it back (a method sets recipe.course), or set another state_dir for a new trial."
+                )
+
+
+class Operator:
+    """Passes on the operator's changes to the settings file and to the orders."""
+
+    def __init__(self, config: Path, settings: CoordinatorSettings, coordinator: Coordinator) -> None:
+        self._config, self._settings, self._coordinator = config, settings, coordinator
+        self._orders = Path(settings.state_dir) / orders.FILE_NAME
+        self._seen = {path: _stamp(path) for path in (config, self._orders)}
+
+    def changes(self) -> list[Told]:
+        told = []
+        for path, seen in self._seen.items():
+            if (stamp := _stamp(path)) != seen:
+                self._seen[path] = stamp
+                try:
+                    told.append(Told(self._trial() if path == self._config else orders.read(path.parent)))
+                    logger.info("Following the changes in %s", path)
+                except InputError as error:
+                    logger.error("Going on as before. %s", error)
+        return told
+
+    def _trial(self) -> Trial:
+        new = validate(CoordinatorSettings, read_toml(self._config), self._config)
+        Subject.of(self._settings).require(Subject.of(new), self._settings.state_dir)
+        self._coordinator.selector = own_selector(new)
+        for key in sorted(CoordinatorSettings.model_fields.keys() - Trial.model_fields.keys()):
+            if getattr(new, key) != getattr(self._settings, key):
+                logger.warning("The change to %s takes effect when the coordinator is next started", key)
+        return new
 
 
 def serve(config: Path) -> None:
     settings = validate(CoordinatorSettings, read_toml(config), config)
-    folder = Path(settings.state_dir)
+    folder, selector = Path(settings.state_dir), own_selector(settings)
     bench = Workbench(task=settings.task, compute=settings.compute, seed=settings.seed, folder=str(folder / "work"))
     service = Service(COORDINATOR, folder, settings.broker, bench, None)
     service.run_job = partial(run_job, service.blobs, service.worker.run)
-    _check_same_task(service, settings)
-    coordinator = Coordinator(settings, service.saved())
+    _check_subject(service, settings)
+    coordinator = Coordinator(settings, service.saved(), selector)
+    service.poll(Operator(config, settings, coordinator).changes, WATCH_S)
 
     def running() -> bool:
-        if not coordinator.state.round:  # later, a trial is worth more than its test folder
-            check_input(coordinator)
+        # Later, a trial is worth more than its test folder.
+        if not coordinator.state.round and coordinator.failure and coordinator.failure.cause == "input":
+            raise InputError(coordinator.failure.reason)
         return not coordinator.finished
 
     logger.info("Method %s, %d rounds so far. Waiting for offers", settings.method, coordinator.state.round)
-    service.run(coordinator, _log_round, running)
+    service.run(coordinator, _log_round, running, first=Told(orders.read(folder)))
 
 
-class _Subject(Record):
-    name: str
-    model: str | None
-    image_px: int | None
-
-
-def _check_same_task(service: Service, settings: CoordinatorSettings) -> None:
-    """A stored model must not silently go on under settings that describe another."""
-    subject, saved = _Subject(**settings.task.model_dump(include=set(_Subject.model_fields))), service.saved()
+def _check_subject(service: Service, settings: CoordinatorSettings) -> None:
+    subject, saved = Subject.of(settings), service.saved()
     if saved.get("state", {}).get("round"):
-        for key, value in subject.model_dump().items():
-            if value != saved["subject"][key]:
-                raise InputError(
-                    f"task.{key} = {value!r}, but the model in {settings.state_dir} was made with "
-                    f"{saved['subject'][key]!r}. Change it back, or set another state_dir for a new trial."
-                )
+        Subject.model_validate(saved["subject"]).require(subject, settings.state_dir)
     elif saved.get("subject") != subject.model_dump():
         service.store.save(COORDINATOR, "state", FleetState())
         service.store.save(COORDINATOR, "subject", subject)
 
 
+def _stamp(path: Path) -> tuple[int, int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def _log_round(row: Record) -> None:
     if isinstance(row, Round):
         accuracy = "" if row.accuracy is None else f", accuracy {row.accuracy:.1%}"
-        note = row.note and f" ({row.note})"
-        logger.info("Round %d: %d of %d nodes%s%s", row.number, len(row.contributions), row.offers, accuracy, note)
+        validation = f", validation {row.score.validation:.1%}" if row.score else ""
+        counts = f"{row.updates} of {row.offers} nodes"
+        logger.info(
+            "Round %d (%s): %s%s%s%s", row.number, row.work, counts, accuracy, validation, row.note and f". {row.note}"
+        )

@@ -1,40 +1,77 @@
-"""What the coordinator must remember across a power cut. Each member is a row of its own, so writes stay small."""
+"""What the coordinator must remember across a power cut. Nodes have rows of their own, so writes stay small."""
 
-from sunfed.jobs import Created, Evaluated, Route
-from sunfed.messages import Update
+from sunfed.jobs import Created, Evaluated, Work
+from sunfed.messages import Invitation, Update
 from sunfed.records import Record
-from sunfed_coordinator.versions import Version
+from sunfed_coordinator.progress import Progress
+
+LATE = "no update came before the deadline"
 
 
 class Seat(Record):
     """A node's place in a round."""
 
-    round: int
-    turn: int
-    route: Route
-    max_epochs: int | None
-    update: Update | None = None  # set once its blob is stored
-    refusal: str = ""  # why no update will count
+    invitation: Invitation
+    subject: str
+    serial: int
+    stored: bool = False  # its update is
+    refusal: str = ""  # why no update will count; after LATE, one still may
+
+    @property
+    def answered(self) -> bool:
+        return self.stored or self.refusal not in ("", LATE)
 
 
 class Member(Record):
-    classes: tuple[str, ...] = ()
+    samples: int = 0
     initial_j: float = 0.0
+    times: int = 0  # that it was invited to learn
+    has_trained: bool = False
+    refused_statistics: str | None = None  # not to be asked for again
     seat: Seat | None = None  # its latest
 
 
+class Holding(Record):
+    """A node's classes, and its statistics in the fleet's sum."""
+
+    classes: tuple[str, ...] = ()
+    statistics: str | None = None
+    counted: tuple[str, ...] = ()
+
+
+class Pending(Record):
+    """An update that is stored and not yet part of the model."""
+
+    node: str
+    work: Work
+    update: Update
+    subject: str
+    serial: int
+
+
+class Stranger(Record):
+    """Why a node's messages cannot be read."""
+
+    problem: str
+
+
 class OpenRound(Record):
+    work: Work
     deadline_s: float
     offers: int
-    note: str = ""
-    aggregated: bool = False
 
 
 class FleetState(Record):
     created: Created | None = None
     created_for: tuple[float, ...] = ()  # the pruning ratios on its card
-    version: Version | None = None
-    evaluated: Evaluated | None = None  # of `version`
+    progress: Progress | None = None
+    nominated_s: float = 0.0
+    evaluated: Evaluated | None = None
+    evaluated_model: str | None = None
+    reported_model: str | None = None  # the adopted one, when a round last closed
     round: int = 0
     open: OpenRound | None = None
+    closed_s: float | None = None
+    notes: tuple[str, ...] = ()  # for the next round's row
     cohort: tuple[str, ...] = ()
+    rollbacks: int = 0  # orders carried out

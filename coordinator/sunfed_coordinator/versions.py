@@ -1,8 +1,8 @@
-"""A published model, the patches that lead to it, and the job that makes the next one."""
+"""A published model, and the patches that lead to it."""
 
 from collections.abc import Collection
 
-from sunfed.jobs import Route
+from sunfed.jobs import Held, Route
 from sunfed.records import Blob, Record
 
 MAX_PATCHES = 64
@@ -29,6 +29,13 @@ class Version(Record):
                 return Route(model=self.model, base=base, blobs=tuple(patch.blob for patch in self.patches[start:]))
         return Route(model=self.model, base=None, blobs=(self.whole,))
 
+    def held(self) -> Held:
+        return Held(model=self.model, blob=self.whole.digest)
+
+    def alone(self) -> "Version":
+        """The same model, keeping no blob but its own."""
+        return self.changed(exact=self.whole.digest, patches=())
+
     def blobs(self) -> set[str]:
         return {self.whole.digest, self.exact, *(patch.blob.digest for patch in self.patches)}
 
@@ -38,23 +45,3 @@ def worth_keeping(patches: tuple[Patch, ...], whole: Blob) -> tuple[Patch, ...]:
     while sum(patch.blob.size_bytes for patch in patches) >= whole.size_bytes:
         patches = patches[1:]
     return patches
-
-
-class Part(Record):
-    node: str
-    update: str  # blob
-    weight: float
-
-
-class Revise(Record):
-    """Average `parts` into a model, give it a row for each of `classes`, and publish it."""
-
-    base: Version | Blob  # a bare blob is a model that was never published
-    parts: tuple[Part, ...] = ()
-    classes: tuple[str, ...] = ()
-    int8: bool = False
-
-
-class Revised(Record):
-    version: Version
-    refused: dict[str, str]  # node -> why

@@ -7,10 +7,17 @@ PREFIX = "head."
 WEIGHT, BIAS = "head.weight", "head.bias"
 MEAN, SCALE = "head.mean", "head.scale"
 HIDDEN_WEIGHT, HIDDEN_BIAS, OUT_WEIGHT = "head.hidden_weight", "head.hidden_bias", "head.out_weight"
+TRAINED = (HIDDEN_WEIGHT, HIDDEN_BIAS, OUT_WEIGHT)
+COUNTS = "class_counts"  # beside a head in training: the fleet's samples of each class
+GRADIENT_WEIGHT = "gradient@weight"  # beside its gradient
 
 
 def standardise(head: Mapping[str, Any], features: Any) -> Any:
     return (features - head[MEAN]) * head[SCALE] if MEAN in head else features
+
+
+def linear(head: Mapping[str, Any], standard: Any) -> Any:
+    return standard @ head[WEIGHT].T + head[BIAS]
 
 
 def hidden(head: Mapping[str, Any], standard: Any) -> Any:
@@ -20,5 +27,5 @@ def hidden(head: Mapping[str, Any], standard: Any) -> Any:
 def logits(head: Mapping[str, Any], features: Any) -> Any:
     """Works alike on NumPy arrays and torch tensors, so training, validation and export share it."""
     standard = standardise(head, features)
-    linear = standard @ head[WEIGHT].T + head[BIAS]
-    return linear + hidden(head, standard) @ head[OUT_WEIGHT].T if HIDDEN_WEIGHT in head else linear
+    direct = linear(head, standard)
+    return direct + hidden(head, standard) @ head[OUT_WEIGHT].T if HIDDEN_WEIGHT in head else direct

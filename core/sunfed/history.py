@@ -1,7 +1,9 @@
 """The rows that machines log and reports read. A class's name is its key in the store."""
 
-from sunfed.jobs import Config
+from sunfed.jobs import Config, Work
 from sunfed.records import Record
+
+_WORDS = {"statistics": "feature statistics", "head": "a step of the head", "check": "validation"}
 
 
 class Hour(Record):
@@ -15,27 +17,64 @@ class Hour(Record):
 
 
 class Turn(Record):
-    """How one of a node's offers ended: with a configuration trained, or with the reason why not."""
+    """How one of a node's offers ended: with work done, or with the reason why not."""
 
     round: int | None
     margin_j: float
+    work: Work | None = None
     config: Config | None = None
-    energy_j: float = 0.0
+    samples: int = 0
+    energy_j: float = 0.0  # as planned, radio included
+    planned_j: float | None = None  # the job alone, beside what the board's meter showed for it
+    metered_j: float | None = None
+    unasked: bool = False  # the node could have worked, and the fleet had nothing for it
     reason: str = ""
 
+    @property
+    def did(self) -> str:
+        return str(self.config or _WORDS.get(self.work or "", ""))
 
-class Contribution(Record):
-    node: str
-    config: Config
+
+class Slept(Record):
+    duration_s: float
+    reason: str
+
+
+class Inferred(Record):
+    """The node's own use of the model. Its energy is the time taken at the cost table's watts."""
+
     samples: int
     energy_j: float
 
 
+class Contribution(Record):
+    """An update that the coordinator has stored."""
+
+    node: str
+    round: int
+    work: Work
+    config: Config | None
+    samples: int
+    energy_j: float
+    late: bool
+
+
+class Score(Record):
+    """Balanced accuracies from the counts that nodes report."""
+
+    validation: float
+    test: float | None  # nodes keep a test split only if the coordinator has no test data
+    by_class: dict[str, float]  # on validation data
+
+
 class Round(Record):
     number: int
+    work: Work
     offers: int
     invited: int
-    contributions: tuple[Contribution, ...]
-    accuracy: float | None  # on the coordinator's test data
+    updates: int  # in time
+    adopted: bool  # a new model, in this round
+    accuracy: float | None  # of the adopted model, on the coordinator's test data
     by_class: dict[str, float]
+    score: Score | None  # of the adopted model
     note: str = ""

@@ -9,7 +9,22 @@ from typing import Protocol
 from sunfed import messages
 from sunfed.blobs import Blobs
 from sunfed.errors import PeerError
-from sunfed.machine import Action, Event, Fetch, Fetched, Log, Machine, Received, Run, Save, Send, Stop, Tick
+from sunfed.machine import (
+    Action,
+    Event,
+    Fetch,
+    Fetched,
+    Log,
+    Machine,
+    Misread,
+    Received,
+    Run,
+    Save,
+    Send,
+    Stop,
+    Suspend,
+    Tick,
+)
 from sunfed.messages import CHUNK_BYTES, Chunk, Message, Want
 from sunfed.records import Record
 from sunfed.store import Store
@@ -32,7 +47,8 @@ class Ports:
     blobs: Blobs
     inbox: Inbox
     jobs: Jobs
-    send: Callable[[str, Message], None]
+    send: Callable[[str, Message, bytes], None]  # a peer, and the message with its encoding
+    suspend: Callable[[float], None]
     commit: Callable[[], None]  # called before anything leaves
     observe: Callable[[Record], None]  # sees each row of history
 
@@ -54,30 +70,41 @@ class Host:
         self._perform(self.machine.handle(event, now_s), now_s)
 
     def receive(self, peer: str, payload: bytes, now_s: float) -> None:
+        self._count(payload, now_s)
         try:
             message = messages.decode(payload)
         except PeerError as error:
             logger.warning("Refused a message from %s: %s", peer, error)
-            return
+            return self.handle(Misread(peer, str(error)), now_s)
         if isinstance(message, Want):
-            self._serve(peer, message)
+            self._serve(peer, message, now_s)
         elif isinstance(message, Chunk):
             self._perform(self._transfers.receive(peer, message, now_s), now_s)
         else:
             self.handle(Received(peer, message), now_s)
 
-    def _serve(self, peer: str, want: Want) -> None:
-        # Blobs hold models and updates, never samples, and only a peer that was told a digest can ask for it.
+    def _serve(self, peer: str, want: Want, now_s: float) -> None:
+        if not self.machine.serves(want.digest):
+            return
         try:
             data = self._ports.blobs.read(want.digest, want.offset, CHUNK_BYTES)
         except FileNotFoundError:
             return  # a late request, for a round that has closed
         if data:
-            self._ports.send(peer, Chunk(digest=want.digest, offset=want.offset, data=data))
+            self._send(peer, Chunk(digest=want.digest, offset=want.offset, data=data), now_s)
+
+    def _send(self, peer: str, message: Message, now_s: float) -> None:
+        payload = messages.encode(message)
+        self._count(payload, now_s)
+        self._ports.send(peer, message, payload)
+
+    def _count(self, payload: bytes, now_s: float) -> None:
+        if actions := self.machine.carried(len(payload), now_s):
+            self._perform(actions, now_s)
 
     def _perform(self, actions: Iterable[Action | Fetched], now_s: float) -> None:
         ports, queue = self._ports, deque(actions)
-        outward: list[Send | Run | Stop] = []
+        outward: list[Send | Run | Stop | Suspend] = []
         while queue:
             match action := queue.popleft():
                 case Save(key, record):
@@ -95,8 +122,10 @@ class Host:
         for action in outward:
             match action:
                 case Send(peer, message):
-                    ports.send(peer, message)
+                    self._send(peer, message, now_s)
                 case Run():
                     ports.jobs.start(action)
                 case Stop():
                     ports.jobs.stop()
+                case Suspend(duration_s, _):
+                    ports.suspend(duration_s)

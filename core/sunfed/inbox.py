@@ -1,6 +1,7 @@
 """Keeps partly received blobs on disk, so that a download goes on where a power cut left it."""
 
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 from sunfed.blobs import Blobs
@@ -32,11 +33,14 @@ class DiskInbox:
         data = self._path(peer, digest).read_bytes()
         if intact := digest_of(data) == digest:
             self._blobs.put(data)
-        self.discard(peer, digest)
+        self._path(peer, digest).unlink()
         return intact
 
-    def discard(self, peer: str, digest: str) -> None:
-        self._path(peer, digest).unlink(missing_ok=True)
+    def keep_only(self, peer: str, digests: Collection[str]) -> None:
+        for path in self._folder.iterdir():
+            digest, _, sender = path.name.partition(".")
+            if sender == peer and digest not in digests:
+                path.unlink()
 
     def _path(self, peer: str, digest: str) -> Path:
         return self._folder / f"{digest}.{peer}"

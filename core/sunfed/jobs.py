@@ -9,6 +9,9 @@ from sunfed.errors import InputError, PeerError
 from sunfed.methods import Batch, Epochs, Frozen, Prune, Recipe
 from sunfed.records import Amount, Blob, Classes, Count, Digest, Record, Share, Text
 
+# What a round asks for: gradient training, feature statistics, the head's gradient, or validation counts.
+Work = Literal["train", "statistics", "head", "check"]
+
 
 class Config(Record):
     """One way to train for a round: a row of the planner's table."""
@@ -59,6 +62,11 @@ class Card(Record):
     # The whole model first, then each pruning ratio and frozen depth that it supports.
     sizes: Annotated[tuple[Size, ...], Field(min_length=1, max_length=128)]
 
+    @property
+    def has_generations(self) -> bool:
+        """Whether backbone and head travel apart, as they do when the staged course starts from pretrained weights."""
+        return self.taps
+
 
 class Route(Record):
     """How to come by a model: fetch it whole (no `base`), or fetch patches and apply them to a model already held."""
@@ -66,6 +74,13 @@ class Route(Record):
     model: Digest
     base: Digest | None
     blobs: Annotated[tuple[Blob, ...], Field(max_length=64)]
+
+
+class Held(Record):
+    """A model, or one part of it, in the local blobs."""
+
+    model: Digest  # its fingerprint; a backbone's is its generation
+    blob: Digest
 
 
 class Deployed(Record):
@@ -76,16 +91,42 @@ class Deployed(Record):
     parts: tuple[Digest, ...]
 
 
+class Book(Record):
+    """What a node has released for one generation."""
+
+    generation: Digest
+    releases: Digest
+    statistics: Blob | None
+
+
+class Stock(Record):
+    """A node's data in figures. Every job that changes them returns them anew."""
+
+    kind: Literal["stock"] = "stock"
+    samples: Count = 0  # for training
+    held_out: Count = 0
+    classes: Classes = ()
+    ledger: Digest | None = None  # each sample's split; None if nothing is held out
+    books: tuple[Book, ...] = ()  # newest first
+    releasable: Count = 0  # samples that first statistics would cover
+    # The rest is for the newest book's generation.
+    backlog: Count = 0  # changes that the next statistics would cover
+    unseen: Count = 0  # forward passes that those need
+    unseen_held_out: Count = 0
+    held_back: Classes = ()
+
+    def blobs(self) -> set[str]:
+        statistics = (book.statistics and book.statistics.digest for book in self.books)
+        return {digest for digest in (self.ledger, *(book.releases for book in self.books), *statistics) if digest}
+
+
 class Survey(Record):
-    """Count this node's training data."""
+    """Count this node's data, and give each new sample its split."""
 
     kind: Literal["survey"] = "survey"
-
-
-class Surveyed(Record):
-    kind: Literal["surveyed"] = "surveyed"
-    samples: Count
-    classes: Classes
+    stock: Stock = Stock()
+    held_out: tuple[Share, ...] = ()  # the shares for validation and for test
+    features: Count | None = None  # their number, if the model has generations
 
 
 class Create(Record):
@@ -120,23 +161,61 @@ class Train(Record):
     kind: Literal["train"] = "train"
     card: Card
     weights: Digest
+    head: Digest | None = None  # held fixed, when `weights` is a backbone alone
     config: Config
     recipe: Recipe
     seed: int
     residual: Digest | None  # what rounding left out of this node's earlier updates
+    stock: Stock = Stock()
+    max_samples: Count | None = None
 
 
-class Trained(Record):
-    kind: Literal["trained"] = "trained"
-    update: Blob
-    residual: Blob | None
+class Gather(Record):
+    """Bring this node's statistics up to date, in at most `max_samples` forward passes."""
+
+    kind: Literal["gather"] = "gather"
+    card: Card
+    backbone: Held
+    stock: Stock
+    max_samples: Count
+
+
+class Descend(Record):
+    """Take the head's gradient over cached features."""
+
+    kind: Literal["descend"] = "descend"
+    card: Card
+    generation: Digest
+    head: Digest
+    stock: Stock
+    int8: bool
+    seed: int
+    residual: Digest | None
+
+
+class Check(Record):
+    """Count each model's hits on the same held-out samples. A model is one part, or a backbone and then a head."""
+
+    kind: Literal["check"] = "check"
+    card: Card
+    models: tuple[tuple[Held, ...], ...]  # the candidate first
+    stock: Stock
+    max_samples: Count
+    ranges: bool  # also measure the candidate's activations, for an INT8 export
+
+
+class Worked(Record):
+    kind: Literal["worked"] = "worked"
+    update: Blob | None  # None if nothing may leave the node yet
     samples: Count
+    residual: Blob | None = None
+    stock: Stock | None = None
 
 
 class Evaluate(Record):
     kind: Literal["evaluate"] = "evaluate"
     card: Card
-    weights: Digest
+    parts: tuple[Held, ...]
 
 
 class Evaluated(Record):
@@ -153,8 +232,10 @@ class Failed(Record):
     cause: Literal["input", "blob", "other"] = "other"  # "blob": one is missing or damaged
 
 
-WorkerJob = Annotated[Survey | Create | Apply | Train | Evaluate, Field(discriminator="kind")]
-WorkerResult = Annotated[Surveyed | Created | Applied | Trained | Evaluated | Failed, Field(discriminator="kind")]
+WorkerJob = Annotated[
+    Survey | Create | Apply | Train | Gather | Descend | Check | Evaluate, Field(discriminator="kind")
+]
+WorkerResult = Annotated[Stock | Created | Applied | Worked | Evaluated | Failed, Field(discriminator="kind")]
 
 
 def attempt(run: Callable[..., Record], *arguments: Any) -> Record:

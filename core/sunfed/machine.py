@@ -22,6 +22,13 @@ class Received(NamedTuple):
     message: Message
 
 
+class Misread(NamedTuple):
+    """A peer's message was malformed, or of another version."""
+
+    peer: str
+    problem: str
+
+
 class Fetched(NamedTuple):
     """A blob that the machine asked for is stored, and its hash is right."""
 
@@ -33,6 +40,12 @@ class Done(NamedTuple):
     """The running job has ended, with a result or `Failed`."""
 
     result: Record
+
+
+class Told(NamedTuple):
+    """The operator has changed settings or orders."""
+
+    record: Record
 
 
 class Send(NamedTuple):
@@ -58,11 +71,18 @@ class Stop(NamedTuple):
     """End the running job early. Its `Done` still comes."""
 
 
+class Suspend(NamedTuple):
+    """Put the board to sleep. `Connected` comes when it is back."""
+
+    duration_s: float
+    reason: str
+
+
 class Save(NamedTuple):
-    """Keep `record` under `key`. It reaches the disk before any message from the same event leaves."""
+    """Keep `record` under `key`, or forget the key. It reaches the disk before any message from the same event leaves."""
 
     key: str
-    record: Record
+    record: Record | None
 
 
 class Log(NamedTuple):
@@ -71,12 +91,18 @@ class Log(NamedTuple):
     record: Record
 
 
-Event = Tick | Connected | Received | Fetched | Done
-Action = Send | Fetch | Run | Stop | Save | Log
+Event = Tick | Connected | Received | Misread | Fetched | Done | Told
+Action = Send | Fetch | Run | Stop | Suspend | Save | Log
 
 
 class Machine(Protocol):
     def handle(self, event: Event, now_s: float) -> list[Action]: ...
+
+    def carried(self, size_bytes: int, now_s: float) -> list[Action]:
+        """Hear of a message sent or received, chunks included."""
+
+    def serves(self, digest: str) -> bool:
+        """Say whether a peer may pull this blob."""
 
     def wake_at_s(self) -> float:
         """When a `Tick` is next needed; infinite if never."""

@@ -7,16 +7,26 @@ import msgpack
 from pydantic import Field, TypeAdapter, ValidationError
 
 from sunfed.errors import PeerError
-from sunfed.jobs import Card, Config, Route
+from sunfed.jobs import Card, Config, Route, Work
 from sunfed.methods import Epochs, Recipe
 from sunfed.records import MAX_CLASSES, Amount, Blob, Classes, Count, Digest, Record, Text, digest_of
 
 VERSION = 1
 CHUNK_BYTES = 64 * 1024
 MAX_MESSAGE_BYTES = 256 * 1024
+LATEST_S = 14 * 86400.0  # how long after its deadline an update is still offered
 COORDINATOR = "@coordinator"  # no node can have this name
 
 Seconds = Annotated[float, Field(ge=0, le=400 * 86400)]
+# The part that a model plays on a node. A model with generations is a backbone and a head, and others are whole.
+Slot = Literal["trained", "backbone", "head", "candidate", "adopted-backbone", "adopted"]
+Routes = dict[Slot, Route]
+
+
+class Hello(Record):
+    """The coordinator has just connected, so whatever was sent to it before may be lost."""
+
+    kind: Literal["hello"] = "hello"
 
 
 class Terms(Record):
@@ -26,35 +36,50 @@ class Terms(Record):
     card: Card
     recipe: Recipe
     seed: int
+    held_out: Annotated[tuple[Annotated[float, Field(ge=0, le=0.25)], ...], Field(max_length=2)] = ()
 
     def digest(self) -> str:
         return digest_of(self.pack())
 
 
+class Features(Record):
+    """Where a node stands with the statistics of a model that has generations."""
+
+    generation: Digest | None
+    statistics: Digest | None  # its latest for that generation
+    backlog: Count
+    releasable: Count
+    pass_j: Amount  # the cost of a forward pass over all its data
+
+
 class Offer(Record):
-    """A node's state, and what taking part would cost it. It is repeated, under one `turn`, until answered."""
+    """A node's state, and what taking part would cost it. It is repeated, under one `turn`, until it is taken up."""
 
     kind: Literal["offer"] = "offer"
     turn: Count
     terms: Digest | None
     stored_j: Amount | None
     margin_j: float
-    link_bps: Amount
+    spare_bytes: Count  # of its allowance
+    link_bps: Annotated[float, Field(ge=1)]
     samples: Count
     latency_s: Amount
-    cost_j: Amount | None  # of the best plan within the margin
+    cost_j: Amount | None  # of the best training within the margin
     reason: Text = ""  # why there is none
     held: Annotated[tuple[Digest, ...], Field(max_length=8)] = ()
+    serving: Digest | Literal["nothing"] | None = None  # the adopted model that it has; None if it wants none
+    features: Features | None = None
     classes: Classes | None = None  # sent until the coordinator has heard them
     expires_in_s: Seconds
     next_in_s: Seconds  # until the offer after this one
 
 
 class Standby(Record):
-    """The offer is held for the next selection."""
+    """The offer stands until there is work for it."""
 
     kind: Literal["standby"] = "standby"
     turn: Count
+    reason: Text = ""  # why there is none now
 
 
 class Pass(Record):
@@ -66,12 +91,17 @@ class Pass(Record):
 
 
 class Invitation(Record):
+    """Asks for work in a round or, with no work, hands over the adopted model."""
+
     kind: Literal["invitation"] = "invitation"
     turn: Count
     round: Count
+    work: Work | None
     remaining_s: Seconds
-    route: Route
-    max_epochs: Epochs | None
+    routes: Routes
+    max_epochs: Epochs | None = None
+    overhead_j: Amount = 0  # this round's share of the new generation that training commits the node to
+    ranges: bool = False
 
 
 class Decline(Record):
@@ -81,17 +111,19 @@ class Decline(Record):
 
 
 class Update(Record):
-    """Names a finished update, which the coordinator then pulls. It is repeated until its receipt comes."""
+    """Names finished work, which the coordinator then pulls. It is repeated until its receipt comes."""
 
     kind: Literal["update"] = "update"
     round: Count
     blob: Blob
-    samples: Annotated[int, Field(ge=1, le=1 << 32)]
-    config: Config
+    samples: Count
+    config: Config | None  # for training
     energy_j: Amount
 
 
 class Receipt(Record):
+    """Ends a node's part in a round: its update is stored, or it is not wanted."""
+
     kind: Literal["receipt"] = "receipt"
     round: Count
     refusal: Text = ""
@@ -110,7 +142,7 @@ class Chunk(Record):
     data: Annotated[bytes, Field(strict=True, min_length=1, max_length=CHUNK_BYTES)]
 
 
-Message = Terms | Offer | Standby | Pass | Invitation | Decline | Update | Receipt | Want | Chunk
+Message = Hello | Terms | Offer | Standby | Pass | Invitation | Decline | Update | Receipt | Want | Chunk
 
 
 @cache

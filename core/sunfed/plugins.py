@@ -3,11 +3,15 @@
 import importlib
 import os
 import sys
-from typing import Any
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, TypeVar
 
 from sunfed.errors import InputError
 
 PATTERN = r"^[A-Za-z_][\w.]*:[A-Za-z_]\w*$"
+
+PluginT = TypeVar("PluginT")
 
 
 def load(spec: str, key: str) -> Any:
@@ -22,3 +26,28 @@ def load(spec: str, key: str) -> Any:
             f"{key} = {spec!r}: {error}. Run from the folder that holds {module.replace('.', '/')}.py, "
             f"or add it to PYTHONPATH, and define {name} there."
         ) from error
+
+
+def selector(like: str = "sunfed") -> Callable[[PluginT], PluginT]:
+    """Let a selector be named as a method. Its budget and recipe are those of the method `like`."""
+    return partial(_mark, "selection", like)
+
+
+def budget(like: str = "sunfed") -> Callable[[PluginT], PluginT]:
+    """Let a budget be named as a method. Its selection and recipe are those of the method `like`."""
+    return partial(_mark, "budget", like)
+
+
+def role(spec: str, presets: Collection[str]) -> tuple[str, str]:
+    """Return the choice that a method's plug-in replaces, and the preset that gives the others."""
+    choice, like = getattr(load(spec, "method"), "sunfed_role", ("", ""))
+    if not choice:
+        raise InputError(f"method = {spec!r}: mark it with @sunfed.plugins.selector() or @sunfed.plugins.budget().")
+    if like not in presets:
+        raise InputError(f"method = {spec!r} is like {like!r}. Name one of: {', '.join(presets)}.")
+    return choice, like
+
+
+def _mark(choice: str, like: str, plugin: Any) -> Any:
+    plugin.sunfed_role = choice, like
+    return plugin

@@ -47,10 +47,10 @@ class Store:
             raise InputError(f"{path}: {error}. Use a folder that you can write to, or move this file away.") from error
         if version > VERSION:
             raise InputError(f"{path} has format {version}, and this sunfed reads {VERSION}. Upgrade sunfed.")
-        self._state: dict[str, dict[str, Record]] = defaultdict(dict)
+        self._state: dict[str, dict[str, Record | None]] = defaultdict(dict)
         self._history: list[Row] = []
 
-    def save(self, owner: str, key: str, record: Record) -> None:
+    def save(self, owner: str, key: str, record: Record | None) -> None:
         self._state[owner][key] = record
 
     def log(self, owner: str, at_s: float, record: Record) -> None:
@@ -60,7 +60,8 @@ class Store:
         """Return each key's record as plain data, for its machine to validate."""
         rows = self._db.execute("SELECT key, value FROM state WHERE owner = ?", (owner,))
         saved = {key: msgpack.unpackb(value) for key, value in rows}
-        return saved | {key: record.model_dump() for key, record in self._state.get(owner, {}).items()}
+        saved |= {key: record and record.model_dump() for key, record in self._state.get(owner, {}).items()}
+        return {key: value for key, value in saved.items() if value is not None}
 
     def history(self, kind: type[RecordT]) -> Iterator[Row]:
         """Yield the committed rows of one kind, oldest first."""
@@ -73,10 +74,13 @@ class Store:
         return bool(self._state or self._history)
 
     def commit(self) -> None:
-        state = ((owner, key, record.pack()) for owner, keys in self._state.items() for key, record in keys.items())
+        changes = [(owner, key, record) for owner, keys in self._state.items() for key, record in keys.items()]
+        state = ((owner, key, record.pack()) for owner, key, record in changes if record)
+        gone = ((owner, key) for owner, key, record in changes if not record)
         history = ((type(row.record).__name__, row.owner, row.at_s, row.record.pack()) for row in self._history)
         with self._db:
             self._db.executemany("INSERT OR REPLACE INTO state VALUES (?, ?, ?)", state)
+            self._db.executemany("DELETE FROM state WHERE owner = ? AND key = ?", gone)
             self._db.executemany("INSERT INTO history VALUES (?, ?, ?, ?)", history)
         self._state.clear()
         self._history.clear()

@@ -9,7 +9,7 @@ import safetensors.numpy
 import zstandard
 
 from sunfed.errors import PeerError
-from sunfed.records import MAX_BLOB_BYTES
+from sunfed.records import MAX_BLOB_BYTES, MAX_CLASSES
 
 Tensors = dict[str, np.ndarray]
 
@@ -55,4 +55,12 @@ def pack_names(names: Sequence[str]) -> np.ndarray:
 
 
 def unpack_names(array: np.ndarray) -> list[str]:
-    return json.loads(array.tobytes())
+    try:
+        names = json.loads(array.tobytes())
+    except (ValueError, RecursionError) as error:
+        raise PeerError("the names of its classes are damaged") from error
+    if not (isinstance(names, list) and all(isinstance(name, str) and 0 < len(name) < 256 for name in names)):
+        raise PeerError("its classes are not a list of names")
+    if not len(set(names)) == len(names) <= MAX_CLASSES:
+        raise PeerError(f"it names a class twice, or more than {MAX_CLASSES}")
+    return names

@@ -1,7 +1,7 @@
 """Pulls blobs in chunks. The receiver asks, so a lost chunk costs one chunk and no broker queue ever holds a model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -26,7 +26,8 @@ class Inbox(Protocol):
     def finish(self, peer: str, digest: str) -> bool:
         """Store the blob if its hash is right. Either way, forget the part."""
 
-    def discard(self, peer: str, digest: str) -> None: ...
+    def keep_only(self, peer: str, digests: Collection[str]) -> None:
+        """Forget this peer's other parts."""
 
 
 @dataclass
@@ -54,12 +55,10 @@ class Transfers:
         old = self._active.get(peer) or self._waiting.get(peer)
         if old and old.blobs == list(blobs):
             return []
-        if old:
-            self._active.pop(peer, None)
-            self._waiting.pop(peer, None)
-            if old.blobs[0] not in blobs:
-                self._inbox.discard(peer, old.blobs[0].digest)
-        if blobs:
+        self._active.pop(peer, None)
+        self._waiting.pop(peer, None)
+        if blobs:  # until then a part is kept, since the next round often wants the same blob
+            self._inbox.keep_only(peer, {blob.digest for blob in blobs})
             self._waiting[peer] = _Pull(list(blobs))
         return self._admit(now_s)
 

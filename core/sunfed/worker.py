@@ -10,11 +10,12 @@ from pathlib import Path
 import msgpack
 from pydantic import TypeAdapter
 
-from sunfed.jobs import Failed, WorkerResult
+from sunfed.jobs import Failed, Survey, WorkerResult
 from sunfed.records import Record
 from sunfed.task import Shard, Workbench
 
 WARM_S = 180.0  # importing torch costs seconds, so the child outlives a pause between rounds
+AFTER_SURVEY_S = 15.0  # most surveys are followed by no work
 STOP = "stop"
 
 
@@ -51,7 +52,7 @@ class Worker:
         if answer is None:
             return Failed(reason=f"the worker ended with status {child.wait()}; its log says why")
         with self._lock:
-            self._retirement = threading.Timer(WARM_S, self._retire)
+            self._retirement = threading.Timer(AFTER_SURVEY_S if isinstance(job, Survey) else WARM_S, self._retire)
             self._retirement.daemon = True
             self._retirement.start()
         return _results().validate_python(answer)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from sunfed import messages
 from sunfed.history import Round
 from sunfed.jobs import attempt
 from sunfed.learning.trainer import Trainer
@@ -14,8 +13,9 @@ from sunfed.records import Record
 from sunfed.store import Store
 from sunfed.task import Shard, Workbench
 from sunfed.units import DAY_S
+from sunfed_coordinator.course import RESTING
+from sunfed_coordinator.jobs import own_selector, run_job
 from sunfed_coordinator.rounds import Coordinator
-from sunfed_coordinator.service import run_job
 from sunfed_emulator.clock import VirtualClock
 from sunfed_emulator.devices import Device
 from sunfed_emulator.scenario import Scenario
@@ -46,12 +46,12 @@ class Fleet:
         self._trainer = Trainer(bench, self._blobs)
         world = World(self.clock, self.store, self._blobs, self._send, self._observe)
         trial = scenario.changed(round=scenario.round.changed(first_nodes=len(devices)))
-        self.coordinator = Coordinator(trial, {})
+        self.coordinator = Coordinator(trial, {}, own_selector(trial))
         self._hub = Station(COORDINATOR, world, self._coordinator_work)
         self._hub.boot(self.coordinator)
         self._nodes = {
             device.name: NodeStation(
-                device, scenario.budget, world, partial(self._work, Shard(index=i, of=len(devices)))
+                device, scenario.budget, scenario.serving, world, partial(self._work, Shard(index=i, of=len(devices)))
             )
             for i, device in enumerate(devices)
         }
@@ -60,7 +60,7 @@ class Fleet:
         """Run to the last day or round. `progress` is told the share done, and the latest round."""
         end_s, rounds = self.scenario.days * DAY_S, self.scenario.rounds
         committed_s = shown_s = time.monotonic()
-        while not self.coordinator.finished and self.clock.step(end_s):
+        while not self._is_over() and self.clock.step(end_s):
             if (real_s := time.monotonic()) - shown_s > 0.1:
                 shown_s = real_s
                 progress(
@@ -73,6 +73,10 @@ class Fleet:
             device.supply.advance(self.clock.now_s)
         self._commit()
         progress(1.0, self.latest)
+
+    def _is_over(self) -> bool:
+        """An emulated fleet gains no data, so a run that counts rounds also ends when its course comes to rest."""
+        return self.coordinator.finished or bool(self.scenario.rounds and self.coordinator.waiting_for == RESTING)
 
     def totals(self) -> Totals:
         return Totals(
@@ -88,9 +92,8 @@ class Fleet:
     def _coordinator_work(self, job: Record, _share: float) -> Record:
         return run_job(self._blobs, partial(self._work, None), job)
 
-    def _send(self, sender: str, receiver: str, message: Message) -> None:
+    def _send(self, sender: str, receiver: str, message: Message, payload: bytes) -> None:
         way, station = ("down", self._nodes[receiver]) if sender == COORDINATOR else ("up", self._nodes[sender])
-        payload = messages.encode(message)
         turn = station.node.state.turn
         arrival_s, energy_j = station.device.wire.carry(way, message, len(payload), turn, self.clock.now_s)
         station.spend(energy_j)

@@ -4,7 +4,7 @@ import math
 import random
 from functools import lru_cache
 
-from sunfed.messages import Invitation, Message, Offer, Update
+from sunfed.messages import Invitation, Message, Offer, Terms, Update
 from sunfed.radio import SIGNAL_BITS, Radio
 from sunfed.records import seed_for
 
@@ -18,6 +18,7 @@ class Wire:
         self.bytes = {"up": 0.0, "down": 0.0}
         self._free_s = {"up": 0.0, "down": 0.0}
         self._billed: dict[type, int] = {}
+        self._patch_share = 1.0
 
     def carry(self, way: str, message: Message, size_bytes: int, turn: int, now_s: float) -> tuple[float, float]:
         """Queue a message behind those before it. Return when it arrives, and the node's energy for it."""
@@ -40,10 +41,16 @@ class Wire:
         match message:
             case Offer(turn=number):
                 bits: tuple[float, float] = SIGNAL_BITS, 0
-            case Invitation(round=number):
-                bits = payload_bits, payload_bits
-            case Update(round=number):
-                bits = payload_bits, payload_bits + SIGNAL_BITS
+            case Invitation(round=number, work=work, routes=routes):
+                # The paper sends the model to each participant, and no model travels as more than its whole.
+                moved = [min(1, len(route.blobs) * self._patch_share) if route.base else 1 for route in routes.values()]
+                bits = (payload_bits * (sum(moved) or work == "train"),) * 2
+            case Update(round=number, config=config, blob=blob):
+                sent_bits = payload_bits / (4 if config.int8 else 1) if config else 8 * blob.size_bytes
+                bits = sent_bits, sent_bits + SIGNAL_BITS
+            case Terms(recipe=recipe):
+                self._patch_share = 1 / 4 if True in recipe.int8 else 1
+                return 0, 0
             case _:
                 return 0, 0
         repeated = self._billed.get(type(message)) == number

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from sunfed.errors import InputError
 from sunfed.settings import parse_overrides, read_toml, validate
@@ -18,8 +18,11 @@ BUNDLED = Path(__file__).parent / "scenarios"
 
 
 class Scenario(Trial):
-    days: Annotated[int, Field(ge=1, le=7320)] = 15
-    transport: Literal["memory", "mqtt"] = "memory"
+    version: Literal[1] = Field(1, description="Of this file's format")
+    days: int = Field(15, ge=1, le=7320, description="Length of the run")
+    transport: Literal["memory", "mqtt"] = Field("memory", description="`mqtt` is a real broker, with the same results")
+    target_accuracy: float = Field(0.8, ge=0, le=1, description="The summary counts the rounds to this")
+    serving: bool = Field(False, description="Nodes that sit out still fetch each adopted model, as real agents do")
     task: TaskSettings = TaskSettings()
     fleet: FleetSettings = FleetSettings()
     city: CitySettings | None = None
@@ -27,6 +30,13 @@ class Scenario(Trial):
     link: LinkSettings = LinkSettings()
     budget: BudgetSettings = BudgetSettings()
     compute: ComputeSettings = ComputeSettings()
+
+    @model_validator(mode="after")
+    def _papers_have_no_allowance(self) -> "Scenario":
+        """A limit that the papers do not have would weaken their methods in a comparison."""
+        if self.recipe.course == "fedavg" and "monthly_mb" not in self.budget.model_fields_set:
+            self.__dict__["budget"] = self.budget.changed(monthly_mb=1e9)
+        return self
 
 
 def load_scenario(name_or_path: str, assignments: Iterable[str] = ()) -> Scenario:

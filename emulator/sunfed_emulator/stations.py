@@ -8,13 +8,14 @@ from sunfed.blobs import Blobs
 from sunfed.errors import InputError
 from sunfed.host import Host, Ports
 from sunfed.jobs import Cost, Failed
-from sunfed.machine import Done, Machine, Run
+from sunfed.machine import Connected, Done, Machine, Run
 from sunfed.messages import Message
 from sunfed.records import Record
 from sunfed.store import Store
 from sunfed_agent.control.budget import SAMPLE_S
 from sunfed_agent.control.settings import BudgetSettings
-from sunfed_agent.node import Node, NodeSetup
+from sunfed_agent.means import NodeSetup
+from sunfed_agent.node import Node
 from sunfed_agent.sensing import SensingNode
 from sunfed_emulator.clock import Alarm, VirtualClock
 from sunfed_emulator.devices import Device
@@ -31,7 +32,7 @@ class World:
     clock: VirtualClock
     store: Store
     blobs: Blobs
-    send: Callable[[str, str, Message], None]
+    send: Callable[[str, str, Message, bytes], None]
     observe: Callable[[Record], None]
 
 
@@ -48,7 +49,7 @@ class Station:
         self.name, self._world, self._work = name, world, work
         self._clock = world.clock
         inbox, send = MemoryInbox(world.blobs), partial(world.send, name)
-        self._ports = Ports(world.store, world.blobs, inbox, self, send, lambda: None, world.observe)
+        self._ports = Ports(world.store, world.blobs, inbox, self, send, self._suspend, lambda: None, world.observe)
         self._alarm = Alarm(world.clock, self._ring)
         self._host: Host | None = None
         self._job: _Job | None = None
@@ -71,6 +72,9 @@ class Station:
         if (job := self._job) and job.run.cost and job.run.cost.time_s:
             share = (self._clock.now_s - job.started_s) / job.run.cost.time_s
             self._clock.at(self._clock.now_s, partial(self._finish, job, share))
+
+    def _suspend(self, duration_s: float) -> None:
+        """A station on mains has no reason to."""
 
     def _running(self) -> Host | None:
         return self._host
@@ -99,10 +103,10 @@ class Station:
 class NodeStation(Station):
     """A station on a battery. A blackout loses all that was not saved, and the node boots again from its store."""
 
-    def __init__(self, device: Device, budget: BudgetSettings, world: World, work: Work) -> None:
+    def __init__(self, device: Device, budget: BudgetSettings, serves: bool, world: World, work: Work) -> None:
         super().__init__(device.name, world, work)
         self.device, self._supply = device, device.supply
-        self._setup = NodeSetup(device.name, budget, device.profile, device.wire.radio)
+        self._setup = NodeSetup(device.name, budget, device.profile, device.wire.radio, serves)
         self._power_on()
 
     def spend(self, energy_j: float) -> None:
@@ -119,7 +123,16 @@ class NodeStation(Station):
             self._host = None
             self._idle()
             self._clock.at(self._clock.now_s + SAMPLE_S, self._await_charge)
-        return self._host
+        return None if self._supply.asleep else self._host
+
+    def _suspend(self, duration_s: float) -> None:
+        self._supply.suspend(duration_s)
+        self._clock.at(self._clock.now_s + duration_s, self._wake)
+
+    def _wake(self) -> None:
+        if host := self._running():
+            host.handle(Connected(), self._clock.now_s)
+            self._alarm.set(host.wake_at_s())
 
     def _await_charge(self) -> None:
         self._supply.advance(self._clock.now_s)

@@ -1,5 +1,6 @@
 """The emulator's disk ports. Most blobs die within a round, so only those alive at a commit are ever written."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
@@ -33,16 +34,16 @@ class BufferedBlobs(Blobs):
 class MemoryInbox:
     def __init__(self, blobs: Blobs) -> None:
         self._blobs = blobs
-        self._parts: dict[tuple[str, str], bytearray] = {}
+        self._parts: dict[str, dict[str, bytearray]] = defaultdict(dict)  # by peer, then by digest
 
     def size_bytes(self, peer: str, digest: str) -> int:
-        return len(self._parts.get((peer, digest), b""))
+        return len(self._parts[peer].get(digest, b""))
 
     def append(self, peer: str, digest: str, data: bytes) -> None:
-        self._parts.setdefault((peer, digest), bytearray()).extend(data)
+        self._parts[peer].setdefault(digest, bytearray()).extend(data)
 
     def finish(self, peer: str, digest: str) -> bool:
-        return self._blobs.put(bytes(self._parts.pop((peer, digest)))).digest == digest
+        return self._blobs.put(bytes(self._parts[peer].pop(digest))).digest == digest
 
-    def discard(self, peer: str, digest: str) -> None:
-        self._parts.pop((peer, digest), None)
+    def keep_only(self, peer: str, digests: Collection[str]) -> None:
+        self._parts[peer] = {digest: part for digest, part in self._parts[peer].items() if digest in digests}

@@ -1,20 +1,26 @@
-"""One joint search for the most useful configuration that fits the margin: the energy paper's equation 4."""
+"""Plans a round's work within the margin. For training, that is one joint search: the energy paper's equation 4."""
 
 import itertools
 import math
-from collections.abc import Iterable
 from typing import NamedTuple
 
-from sunfed.jobs import Card, Config, Cost, Size
+from sunfed import staging
+from sunfed.jobs import Card, Config, Cost, Size, Stock, Work
 from sunfed.methods import Recipe
-from sunfed.profile import Profile, Work
+from sunfed.profile import Profile
+from sunfed.profile import Work as ProfileWork
 from sunfed.radio import Radio
+
+# Training more than the later half of a pretrained model's arithmetic has not been seen to gain more.
+USEFUL_DEPTH = 0.5
 
 
 class Option(NamedTuple):
-    config: Config
     work: Cost
     up_bytes: int
+    samples: int
+    config: Config | None = None
+    gain: float = 1.0
 
 
 class Plan(NamedTuple):
@@ -27,6 +33,15 @@ class Limits(NamedTuple):
     energy_j: float
     time_s: float = math.inf
     epochs: int | None = None
+    traffic_bytes: float = math.inf
+
+
+class Situation(NamedTuple):
+    radio: Radio
+    down_bytes: int
+    limits: Limits
+    spill_j: float = 0.0
+    overhead_j: float = 0.0
 
 
 def utility(config: Config) -> float:
@@ -36,11 +51,23 @@ def utility(config: Config) -> float:
     nothing once its rounding error is fed back, so it wins whenever it is cheaper: "whenever possible", as the
     paper has it.
     """
-    capacity = 1 - config.prune * (0.25 if config.distill else 0.5)
-    return math.log2(1 + config.epochs) * capacity * (1 + 0.01 * math.log2(config.batch))
+    return math.log2(1 + config.epochs) * _capacity(config) * (1 + 0.01 * math.log2(config.batch))
 
 
-def work_cost(profile: Profile, work: Work, batch: int, macs: float, samples: float) -> Cost:
+def expected_gain(config: Config, size: Size, pretrained: bool) -> float:
+    """The staged course's prior for what a configuration gains, up to a factor. Smaller batches take more steps."""
+    steps = math.log2(1 + config.epochs * math.sqrt(32 / config.batch))
+    if not pretrained:
+        return steps * _capacity(config)
+    depth = min(USEFUL_DEPTH, 1 - size.frozen_macs / max(size.macs, 1))
+    return steps * _capacity(config) ** 4 * math.sqrt(depth)  # pruning also disturbs the features that the head reads
+
+
+def _capacity(config: Config) -> float:
+    return 1 - config.prune * (0.25 if config.distill else 0.5)
+
+
+def work_cost(profile: Profile, work: ProfileWork, batch: int, macs: float, samples: float) -> Cost:
     row = profile.row(work, batch)
     time_s = samples * (row.sample_s + row.gmac_s * macs / 1e9)
     return Cost(energy_j=time_s * row.extra_w, time_s=time_s)
@@ -51,26 +78,85 @@ def wire_bytes(size: Size, int8: bool) -> int:
 
 
 def table(card: Card, recipe: Recipe, profile: Profile, samples: int) -> list[Option]:
-    """Cost every configuration that the recipe allows and the model supports."""
-    sizes = [size for size in card.sizes if size.prune in recipe.prune] or card.sizes[:1]
+    """Cost every configuration that the recipe allows and the model supports, the most useful first."""
+    sizes = [size for size in card.sizes if size.prune in recipe.prune] or [s for s in card.sizes if not s.prune]
+    all_epochs = recipe.epochs
+    if card.has_generations:
+        samples, all_epochs = staging.tuning_samples(samples), (min(all_epochs),)
     options = []
     for epochs, batch, size, int8, distill in itertools.product(
-        recipe.epochs, recipe.batch, sizes, recipe.int8, recipe.distill
+        all_epochs, recipe.batch, sizes, recipe.int8, recipe.distill
     ):
-        work = work_cost(profile, "train", batch, size.macs, epochs * samples)
+        # A step costs three forward passes, and one where layers are frozen.
+        work = work_cost(profile, "train", batch, size.macs - 2 / 3 * size.frozen_macs, epochs * samples)
         if distill:  # the teacher sees each sample once
             work += work_cost(profile, "forward-int8" if int8 else "forward", batch, card.sizes[0].macs, samples)
-        config = Config(epochs=epochs, batch=batch, prune=size.prune, int8=int8, distill=distill)
-        options.append(Option(config, work, wire_bytes(size, int8)))
-    return sorted(options, key=lambda option: (-utility(option.config), option.work.energy_j, option.up_bytes))
+        config = Config(epochs=epochs, batch=batch, prune=size.prune, int8=int8, distill=distill, frozen=size.frozen)
+        gain = expected_gain(config, size, card.pretrained) if recipe.course == "staged" else utility(config)
+        options.append(Option(work, wire_bytes(size, int8), samples, config, gain))
+    return sorted(options, key=lambda option: (-option.gain, option.work.energy_j, option.up_bytes))
 
 
-def choose(options: Iterable[Option], radio: Radio, down_bytes: int, limits: Limits) -> Plan | None:
-    """Return the first option within the limits. `table` puts the most useful first, and the cheaper of equals."""
-    for option in options:
-        energy_j = option.work.energy_j + radio.energy_j(down_bytes, option.up_bytes)
-        latency_s = radio.latency_s(down_bytes, option.up_bytes)
-        in_time = option.work.time_s + latency_s <= limits.time_s
-        if energy_j <= limits.energy_j and in_time and option.config.epochs <= (limits.epochs or math.inf):
-            return Plan(option, energy_j, latency_s)
-    return None
+def fit(option: Option, situation: Situation) -> Plan | None:
+    radio, down_bytes, limits, _, _ = situation
+    energy_j = option.work.energy_j + radio.energy_j(down_bytes, option.up_bytes)
+    latency_s = radio.latency_s(down_bytes, option.up_bytes)
+    fits = (
+        energy_j <= limits.energy_j
+        and option.work.time_s + latency_s <= limits.time_s
+        and down_bytes + option.up_bytes <= limits.traffic_bytes
+        and not (option.config and limits.epochs and option.config.epochs > limits.epochs)
+    )
+    return Plan(option, energy_j, latency_s) if fits else None
+
+
+def gain_per_joule(plan: Plan, situation: Situation) -> float:
+    """Energy that would spill is lost whether it is spent or not, so a plan saves nothing by using less of it."""
+    return plan.option.gain / (max(plan.energy_j, situation.spill_j, 1e-9) + situation.overhead_j)
+
+
+class Planner:
+    def __init__(self, card: Card, recipe: Recipe, profile: Profile, stock: Stock) -> None:
+        self._card, self._recipe, self._profile, self._stock = card, recipe, profile, stock
+        self._table = table(card, recipe, profile, stock.samples) if stock.samples else []
+        self._sample = work_cost(profile, "forward", 64, card.sizes[0].macs, 1)
+
+    @property
+    def pass_j(self) -> float:
+        return self._sample.energy_j * (self._stock.samples + self._stock.held_out)
+
+    def train(self, situation: Situation, only: Config | None = None) -> Plan | None:
+        plans = filter(None, (fit(option, situation) for option in self._table if only in (None, option.config)))
+        if self._recipe.course == "fedavg":
+            return next(plans, None)
+        return max(plans, key=lambda plan: gain_per_joule(plan, situation), default=None)
+
+    def plan(self, work: Work, situation: Situation, cached: bool) -> Plan | None:
+        """`cached` says that the round is for the generation whose features the node has been collecting."""
+        stock, width, classes = self._stock, self._card.features, len(self._stock.classes)
+        match work:
+            case "train":
+                return self.train(situation)
+            case "statistics":
+                # Statistics weigh megabytes however few samples they add, so a trickle waits.
+                least = max(staging.MIN_UPLOAD_SAMPLES, stock.samples // 20)
+                up_bytes = 2 * width * (width + 1) + 4 * width * classes
+                return self._forward(stock.unseen if cached else stock.releasable, least, up_bytes, situation)
+            case "check":
+                passes = stock.unseen_held_out if cached else 2 * stock.held_out
+                return self._forward(passes, staging.MIN_CLASS_SAMPLES, 1000 + 100 * classes, situation)
+            case "head":
+                samples, values = min(stock.samples, staging.HEAD_SAMPLES), staging.HEAD_WIDTH * width
+                cost = work_cost(self._profile, "forward", 64, 3 * values, samples)
+                return fit(Option(cost, values * (1 if True in self._recipe.int8 else 4), samples), situation)
+
+    def _forward(self, wanted: int, least: int, up_bytes: int, situation: Situation) -> Plan | None:
+        """As many of the wanted forward passes as fit."""
+        radio, down_bytes, limits, _, _ = situation
+        room = min(
+            (limits.energy_j - radio.energy_j(down_bytes, up_bytes)) / max(self._sample.energy_j, 1e-12),
+            (limits.time_s - radio.latency_s(down_bytes, up_bytes)) / max(self._sample.time_s, 1e-12),
+        )
+        samples = int(max(min(wanted, 0.999 * room), min(wanted, least)))
+        cost = Cost(energy_j=samples * self._sample.energy_j, time_s=samples * self._sample.time_s)
+        return fit(Option(cost, up_bytes, samples), situation)

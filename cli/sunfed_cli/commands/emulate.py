@@ -11,7 +11,9 @@ from sunfed_cli.options import Overrides
 
 
 def command(
-    scenario: Annotated[str, typer.Argument(help="A TOML file, or demo, solar-cifar10 or smart-city.")] = "demo",
+    scenario: Annotated[
+        str, typer.Argument(help="A TOML file, or demo, solar-cifar10, smart-city or energy-year.")
+    ] = "demo",
     out: Annotated[Path | None, typer.Option(help="A new folder for the results.  [default: runs/SCENARIO-N]")] = None,
     overrides: Overrides = None,
 ) -> None:
@@ -48,8 +50,8 @@ def _print_results(facts: dict[str, Any], folder: Path) -> None:
     from sunfed_emulator import summary
 
     console = Console(markup=False, highlight=False, emoji=False)
-    if len(facts["by_node"]) <= 12:
-        nodes = Table("Node", "Trained", "Sat out", "Configurations", "Most often", box=None)
+    if facts["task"] != "none" and len(facts["by_node"]) <= 12:
+        nodes = Table("Node", "Worked", "Sat out", "Configurations", "Most often", box=None)
         for name, node in facts["by_node"].items():
             configs = node["configurations"]
             nodes.add_row(

@@ -28,7 +28,7 @@ def accuracy(rounds: Sequence[Row]) -> Figure:
     line = {
         "x": [record.number for record in records],
         "y": [record.accuracy for record in records],
-        "text": [f"day {row.at_s / DAY_S:.1f}, {len(row.record.contributions)} nodes" for row in rounds],
+        "text": [f"day {row.at_s / DAY_S:.1f}, {row.record.updates} nodes" for row in rounds],
         "mode": "lines+markers" if len(records) <= MAX_LABELS else "lines",
         "line": {"color": BLUE},
         "hovertemplate": "round %{x}: %{y:.1%}<br>%{text}<extra></extra>",
@@ -48,7 +48,7 @@ def node(hours: Sequence[Row], turns: Sequence[Row]) -> Figure:
         return {"name": name, "x": days, "y": rounded, "mode": "lines", **style}
 
     def marks(name: str, rows: list[Row], **marker: Any) -> Figure:
-        text = [html.escape(str(row.record.config or row.record.reason)) for row in rows]
+        text = [html.escape(row.record.did or row.record.reason) for row in rows]
         at = {"x": [round(row.at_s / DAY_S, 4) for row in rows], "y": [0.07] * len(rows), "yaxis": "y3"}
         return at | {
             "name": name,
@@ -62,8 +62,8 @@ def node(hours: Sequence[Row], turns: Sequence[Row]) -> Figure:
         series("Sun, W", "solar_w", 1, yaxis="y2", fill="tozeroy", fillcolor=YELLOW, line={"width": 0}),
         series("Battery", "stored_j", WH_J, line={"color": BLUE}),
         series("Threshold", "threshold_j", WH_J, line={"color": ORANGE, "dash": "dot"}),
-        marks("Trained", [row for row in turns if row.record.config], color=GREEN),
-        marks("Sat out", [row for row in turns if not row.record.config], color=GREY, symbol="x"),
+        marks("Trained", [row for row in turns if row.record.work], color=GREEN),
+        marks("Sat out", [row for row in turns if not (row.record.work or row.record.unasked)], color=GREY, symbol="x"),
     ]
     layout = _layout("Day", "Wh", 260)
     layout["yaxis2"] = {"overlaying": "y", "side": "right", "title": {"text": "W"}, "showgrid": False}

@@ -65,10 +65,10 @@ def _spells(turns: Iterable[Row]) -> list[Spell]:
     for outcome, group in itertools.groupby(turns, _outcome):
         rows = list(group)
         first, energy_j = rows[0], sum(row.record.energy_j for row in rows)
-        margin_wh, trained = first.record.margin_j / WH_J, first.record.config is not None
+        margin_wh, trained = first.record.margin_j / WH_J, first.record.work is not None
         spells.append(Spell(first.at_s / DAY_S, len(rows), margin_wh, energy_j, trained, outcome))
     return spells
 
 
 def _outcome(row: Row) -> str:
-    return "; ".join(filter(None, [str(row.record.config or ""), row.record.reason]))
+    return "; ".join(filter(None, [row.record.did, row.record.reason]))

@@ -15,14 +15,15 @@ from sunfed.units import DAY_S
 def write_tables(store: Store, folder: Path, totals: Sequence[Record]) -> None:
     """`totals` adds columns to rounds.csv, one record for each round."""
     rounds = (
-        {"round": r.number, "day": at_s / DAY_S, "accuracy": r.accuracy, "offers": r.offers, "invited": r.invited}
-        | {"updates": len(r.contributions), **dict(extra), "note": r.note}
+        {"round": r.number, "day": at_s / DAY_S, "work": r.work, "accuracy": r.accuracy}
+        | {"validation": r.score and r.score.validation, "adopted": r.adopted, "offers": r.offers, "invited": r.invited}
+        | {"updates": r.updates, **dict(extra), "note": r.note}
         for (_, at_s, r), extra in zip(store.history(Round), totals, strict=True)
     )
     no_config = dict.fromkeys(Config.model_fields)
     turns = (
         {"node": node, "day": at_s / DAY_S, "round": turn.round, "margin_j": turn.margin_j, "energy_j": turn.energy_j}
-        | {**dict(turn.config or no_config), "reason": turn.reason}
+        | {"work": turn.work, "samples": turn.samples, **dict(turn.config or no_config), "reason": turn.reason}
         for node, at_s, turn in store.history(Turn)
     )
     hours = ({"node": node, "day": at_s / DAY_S, **dict(hour)} for node, at_s, hour in store.history(Hour))

@@ -1,5 +1,6 @@
 """Labelled samples, and what a task must provide. No torch here, so that counting data stays cheap."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -10,6 +11,12 @@ Split = Literal["train", "test"]
 # A matrix of float32 features, or uint8 images (height, width, 3) whose sizes may differ.
 Inputs = np.ndarray | list[np.ndarray]
 
+UNREADABLE = 0  # in place of a key
+
+
+def key_of(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little") or 1
+
 
 class Dataset(ABC):
     """A *row* is a sample's position; its label is a position in `classes`."""
@@ -17,6 +24,7 @@ class Dataset(ABC):
     def __init__(self, classes: Sequence[str], labels: np.ndarray) -> None:
         self.classes = tuple(classes)
         self.labels = labels
+        self._stamps = np.zeros(len(labels), np.uint64)
 
     @abstractmethod
     def read(self, rows: np.ndarray, image_px: int | None) -> tuple[np.ndarray, Inputs]:
@@ -25,6 +33,23 @@ class Dataset(ABC):
     def usable(self, rows: np.ndarray) -> np.ndarray:
         """Return the rows that pass a check much cheaper than reading them."""
         return rows
+
+    def stamps(self, rows: np.ndarray) -> np.ndarray:
+        """Return a number for each sample that changes when the sample may have."""
+        self._stamp(rows[self._stamps[rows] == UNREADABLE])
+        return self._stamps[rows]
+
+    def identify(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each sample's key, which depends on its content alone, and the time that it was taken, or NaN."""
+        return self.stamps(rows), np.full(len(rows), np.nan)
+
+    def describe(self, row: int) -> str:
+        return f"sample {row}"
+
+    def _stamp(self, rows: np.ndarray) -> None:
+        for start in range(0, len(rows), 256):
+            read, inputs = self.read(rows[start : start + 256], None)
+            self._stamps[read] = np.array([key_of(sample.tobytes()) for sample in inputs], np.uint64)
 
     def targets(self, model_classes: Sequence[str]) -> np.ndarray:
         """Return each sample's row in a model's head, matched by name, or -1 where the model lacks its class."""

@@ -1,16 +1,20 @@
 """Image folders, read from disk a batch at a time."""
 
+import calendar
+import contextlib
+import io
 import logging
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from sunfed.errors import InputError
-from sunfed.learning.data import Dataset, Inputs
+from sunfed.learning.data import UNREADABLE, Dataset, Inputs, key_of
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -80,6 +84,19 @@ class ImageFolder(Dataset):
         images = {row: image for row in rows.tolist() if (image := self._image(row, image_px)) is not None}
         return np.array(list(images), np.int64), list(images.values())
 
+    def identify(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        found = [self.reader.attempt(self.paths[row], _identity) or (UNREADABLE, np.nan) for row in rows.tolist()]
+        return np.array([key for key, _ in found], np.uint64), np.array([time_s for _, time_s in found])
+
+    def describe(self, row: int) -> str:
+        return self.paths[row]
+
+    def _stamp(self, rows: np.ndarray) -> None:
+        for row in rows.tolist():
+            if status := self.reader.attempt(self.paths[row], os.stat):
+                marks = f" {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode()
+                self._stamps[row] = key_of(os.fsencode(self.paths[row]) + marks)
+
     def _image(self, row: int, image_px: int | None) -> np.ndarray | None:
         if (row, image_px) in self._cache:
             return self._cache[row, image_px]
@@ -99,6 +116,18 @@ def _image_files(folder: Path) -> list[str]:
         visible = (name for name in names if not name.startswith("."))
         found += [f"{parent}{os.sep}{name}" for name in visible if name.lower().endswith(SUFFIXES)]
     return sorted(found)
+
+
+def _identity(path: str) -> tuple[int, float]:
+    """The camera's time survives copying, and the file's own does not, so it comes first."""
+    with open(path, "rb") as file:  # noqa: PTH123
+        content, time_s = file.read(), os.fstat(file.fileno()).st_mtime
+    with Image.open(io.BytesIO(content)) as image, contextlib.suppress(KeyError, ValueError, TypeError):
+        if "exif" in image.info:  # without it, asking would decode a whole PNG
+            exif = image.getexif()
+            taken = exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.DateTimeOriginal) or exif[ExifTags.Base.DateTime]
+            time_s = calendar.timegm(time.strptime(taken, "%Y:%m:%d %H:%M:%S"))
+    return key_of(content), time_s
 
 
 def _size_in_header(path: str) -> tuple[int, int]:

@@ -1,0 +1,69 @@
+"""Corrects the cost table from what the board's own meter shows for each job."""
+
+from sunfed.jobs import Cost
+from sunfed.profile import Profile
+from sunfed.records import Record
+
+SMOOTHING = 0.3
+LEAST_FACTOR, MOST_FACTOR = 0.05, 50.0
+SHORTEST_JOB_S = 5.0  # a shorter plan says more about starting the worker than about the table
+SHORTEST_IDLE_S = 30.0
+
+
+class Correction(Record):
+    """Measured over tabled, for training or for forward passes."""
+
+    time: float = 1.0
+    power: float = 1.0
+
+    def after(self, planned: Cost, metered: Cost) -> "Correction":
+        """`planned` already includes this correction. Moves are geometric, so one odd job cannot swing it far."""
+        if planned.time_s < SHORTEST_JOB_S or min(planned.energy_j, metered.energy_j, metered.time_s) <= 0:
+            return self
+        slower = metered.time_s / planned.time_s
+        hungrier = metered.energy_j / planned.energy_j / slower
+        return Correction(time=_moved(self.time, slower), power=_moved(self.power, hungrier))
+
+
+class Corrections(Record):
+    train: Correction = Correction()
+    forward: Correction = Correction()
+
+    def applied(self, profile: Profile) -> Profile:
+        if self == Corrections():
+            return profile
+        rows = []
+        for row in profile.rows:
+            by = self.train if row.work == "train" else self.forward
+            times_s = {"sample_s": row.sample_s * by.time, "gmac_s": row.gmac_s * by.time}
+            rows.append(row.changed(**times_s, extra_w=row.extra_w * by.power))
+        return profile.changed(rows=tuple(rows))
+
+
+def _moved(factor: float, ratio: float) -> float:
+    return min(MOST_FACTOR, max(LEAST_FACTOR, factor * ratio**SMOOTHING))
+
+
+class JobMeter:
+    """Tells a job's energy from the idle load, which it takes from the time before the job."""
+
+    def __init__(self) -> None:
+        self._idle_w: float | None = None
+        self._mark: tuple[float, float] | None = None  # the time and the meter, when a job last began or ended
+
+    def idle(self, board_j: float | None, now_s: float) -> None:
+        """Call for each reading while no job runs, or with no meter after a suspend."""
+        if board_j is None or self._mark is None:
+            self.mark(board_j, now_s)
+        elif (span_s := now_s - self._mark[0]) >= SHORTEST_IDLE_S:
+            self._idle_w = (board_j - self._mark[1]) / span_s
+            self.mark(board_j, now_s)
+
+    def mark(self, board_j: float | None, now_s: float) -> None:
+        self._mark = None if board_j is None else (now_s, board_j)
+
+    def since_mark(self, board_j: float | None, now_s: float) -> Cost | None:
+        if board_j is None or self._mark is None or self._idle_w is None:
+            return None
+        span_s = now_s - self._mark[0]
+        return Cost(energy_j=max(0.0, board_j - self._mark[1] - self._idle_w * span_s), time_s=span_s)

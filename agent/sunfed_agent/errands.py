@@ -1,0 +1,89 @@
+"""Turns an invitation into jobs: first those that bring its models up to date, then its work."""
+
+from collections.abc import Mapping
+
+from sunfed.jobs import Apply, Check, Descend, Gather, Held, Train
+from sunfed.messages import Invitation, Slot, Terms
+from sunfed.records import Blob, Record, seed_for
+from sunfed_agent.control.planner import Option
+from sunfed_agent.state import Duty, Knowledge, NodeState
+
+
+def flaw(invitation: Invitation, terms: Terms, models: Mapping[str, str]) -> str:
+    """Say what keeps an invitation from being carried out, if anything does."""
+    apart = terms.card.has_generations
+    needs: dict[str | None, set[Slot]] = {
+        None: {"adopted", "adopted-backbone"} if apart else {"adopted"},
+        "train": {"trained", "head"} if apart else {"trained"},
+        "statistics": {"backbone"},
+        "head": {"backbone", "head"},
+        "check": {"candidate", "backbone"} if apart else {"candidate"},
+    }
+    if not needs[invitation.work] <= invitation.routes.keys() or (invitation.work in ("statistics", "head")) > apart:
+        return "the invitation does not fit the model"
+    for route in invitation.routes.values():
+        if route.model not in models and not (route.base in models if route.base else len(route.blobs) == 1):
+            return "the model to patch is no longer here"
+    return ""
+
+
+def missing(invitation: Invitation, models: Mapping[str, str]) -> tuple[Blob, ...]:
+    routes = (route for route in invitation.routes.values() if route.model not in models)
+    return tuple(dict.fromkeys(blob for route in routes for blob in route.blobs))
+
+
+def arrived(duty: Duty) -> dict[str, str]:
+    """The models that have come whole and are not yet noted."""
+    whole = (route for route in duty.invitation.routes.values() if not route.base and route.model not in duty.models)
+    return {route.model: route.blobs[0].digest for route in whole if route.blobs[0] not in duty.missing}
+
+
+def patching(duty: Duty) -> Apply | None:
+    for route in duty.invitation.routes.values():
+        if route.base and route.model not in duty.models:
+            patches = tuple(blob.digest for blob in route.blobs)
+            return Apply(base=duty.models[route.base], patches=patches, model=route.model)
+    return None
+
+
+def shelf(duty: Duty) -> dict[Slot, Held]:
+    """The invitation's models that are ready."""
+    wanted = ((slot, route.model) for slot, route in duty.invitation.routes.items())
+    return {slot: Held(model=model, blob=duty.models[model]) for slot, model in wanted if model in duty.models}
+
+
+def parts(held: Mapping[Slot, Held], *slots: Slot) -> tuple[Held, ...]:
+    return tuple(held[slot] for slot in slots if slot in held)
+
+
+def job(name: str, terms: Terms, knowledge: Knowledge, state: NodeState, duty: Duty, option: Option) -> Record:
+    invitation, card, stock, held = duty.invitation, terms.card, knowledge.stock, shelf(duty)
+    seed = seed_for(terms.seed, name, invitation.round)
+    if option.config:
+        return Train(
+            card=card,
+            weights=held["trained"].blob,
+            head=held["head"].blob if card.has_generations else None,
+            config=option.config,
+            recipe=terms.recipe,
+            seed=seed,
+            residual=state.residuals.get("train"),
+            stock=stock,
+            max_samples=option.samples if card.has_generations else None,
+        )
+    if invitation.work == "statistics":
+        return Gather(card=card, backbone=held["backbone"], stock=stock, max_samples=option.samples)
+    if invitation.work == "head":
+        return Descend(
+            card=card,
+            generation=held["backbone"].model,
+            head=held["head"].blob,
+            stock=stock,
+            int8=True in terms.recipe.int8,
+            seed=seed,
+            residual=state.residuals.get("head"),
+        )
+    models = parts(held, "backbone", "candidate"), parts(held, "adopted-backbone", "adopted")
+    return Check(
+        card=card, models=tuple(filter(None, models)), stock=stock, max_samples=option.samples, ranges=invitation.ranges
+    )

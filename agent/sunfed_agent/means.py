@@ -1,0 +1,133 @@
+"""What a node has to work with: energy, bytes and data. It says what they afford, and puts that into an offer."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sunfed.messages import Features, Offer
+from sunfed.profile import Profile
+from sunfed.radio import Radio
+from sunfed.staging import MIN_CLASS_SAMPLES
+from sunfed.units import DAY_S
+from sunfed_agent.control import window
+from sunfed_agent.control.allowance import Allowance, Traffic
+from sunfed_agent.control.budget import Budget, Margin
+from sunfed_agent.control.planner import Limits, Plan, Planner, Situation, wire_bytes
+from sunfed_agent.control.settings import BudgetSettings
+from sunfed_agent.control.weather import Tally
+from sunfed_agent.power.sensor import Reading
+from sunfed_agent.state import Duty, Knowledge, NodeState
+
+
+@dataclass(frozen=True)
+class NodeSetup:
+    name: str
+    budget: BudgetSettings
+    profile: Profile
+    radio: Callable[[int], Radio]  # the link during a given turn
+    serves: bool = True  # fetch each adopted model, for inference, even when sitting out
+
+
+class Choice(NamedTuple):
+    margin: Margin
+    plan: Plan | None
+    reason: str = ""  # why there is none
+
+
+class Means:
+    def __init__(self, setup: NodeSetup, saved: Mapping[str, Any]) -> None:
+        self._setup = setup
+        tallies = (Tally.model_validate(value) for key, value in saved.items() if key.startswith("hour/"))
+        self.budget = Budget(setup.budget, tallies)
+        self.allowance = Allowance(setup.budget.monthly_mb * 1e6, Traffic.model_validate(saved.get("traffic", {})))
+        self.reading, self.now_s = Reading(None, None, None, None), 0.0
+        self.learn(Knowledge.model_validate(saved.get("knowledge", {})))
+
+    def learn(self, knowledge: Knowledge) -> None:
+        terms, profile = knowledge.terms, knowledge.corrections.applied(self._setup.profile)
+        self.knowledge = knowledge
+        self._terms_digest = terms.digest() if terms else None
+        self._planner = Planner(terms.card, terms.recipe, profile, knowledge.stock) if terms else None
+
+    def margin(self) -> Margin:
+        return self.budget.margin(self.reading, self.now_s)
+
+    def spare_bytes(self) -> int:
+        return self.allowance.spare_bytes(self.now_s)
+
+    def choose(self, turn: int, down_bytes: int, duty: Duty | None) -> Choice:
+        """Plan a duty's work or, with no duty, the training to offer."""
+        margin, stock = self.margin(), self.knowledge.stock
+        if margin.energy_j <= 0:
+            return Choice(margin, None, margin.reason)
+        if not (self._planner and stock.samples):
+            return Choice(margin, None, self.knowledge.problem or "there is no training data")
+        if stock.samples < MIN_CLASS_SAMPLES:
+            return Choice(
+                margin, None, f"an update would expose its {stock.samples} samples; {MIN_CLASS_SAMPLES} are needed"
+            )
+        limits = Limits(margin.energy_j, traffic_bytes=self.spare_bytes())
+        situation = Situation(self._setup.radio(turn), down_bytes, limits, margin.spill_j)
+        if plan := self._plan(self._planner, situation, duty):
+            return Choice(margin, plan)
+        unmetered = situation._replace(limits=limits._replace(traffic_bytes=math.inf))
+        if self._plan(self._planner, unmetered, duty):
+            left_mb, monthly_mb = max(0, limits.traffic_bytes) / 1e6, self._setup.budget.monthly_mb
+            return Choice(margin, None, f"only {left_mb:.0f} MB of the month's {monthly_mb:.0f} MB are left to use")
+        in_time = f" and {max(0, duty.deadline_s - self.now_s):.0f} s" if duty else ""
+        return Choice(margin, None, f"no configuration fits in {margin.energy_j:.3g} J{in_time}")
+
+    def offer(self, state: NodeState, opened_s: float, serving: str | None, introduced: bool) -> Offer:
+        terms, stock, radio = self.knowledge.terms, self.knowledge.stock, self._setup.radio(state.turn)
+        model_bytes = wire_bytes(terms.card.sizes[0], int8=False) if terms else 0
+        down_bytes = model_bytes // 4 if terms and state.held and True in terms.recipe.int8 else model_bytes
+        margin, plan, reason = self.choose(state.turn, down_bytes, None)
+        earliest_s = self.budget.earliest_next_s(opened_s, self.now_s, margin.energy_j > 0)
+        return Offer(
+            turn=state.turn,
+            terms=self._terms_digest,
+            stored_j=self.reading.stored_j,
+            margin_j=margin.energy_j,
+            spare_bytes=max(0, self.spare_bytes()),
+            link_bps=radio.rate_bps,
+            samples=stock.samples,
+            latency_s=plan.latency_s if plan else radio.latency_s(down_bytes, model_bytes),
+            cost_j=plan.energy_j if plan else None,
+            reason=reason[:1000],
+            held=tuple(dict.fromkeys(held.model for held in state.held.values())),
+            serving=serving,
+            features=self._features(),
+            classes=None if introduced else stock.classes,
+            expires_in_s=opened_s + window.OPEN_S - self.now_s,
+            next_in_s=max(0.0, self.budget.opening_s(earliest_s) - self.now_s),
+        )
+
+    def _plan(self, planner: Planner, situation: Situation, duty: Duty | None) -> Plan | None:
+        if not (duty and duty.invitation.work):
+            return planner.train(situation)
+        if duty.config:  # it resumes from a checkpoint, and stops at the deadline with what it has
+            return planner.train(situation, only=duty.config)
+        invitation, books = duty.invitation, self.knowledge.stock.books
+        # The short jobs are taken late too, so only the long ones are cut to the deadline.
+        time_s = duty.deadline_s - self.now_s if invitation.work in ("train", "statistics") else math.inf
+        limits = situation.limits._replace(time_s=time_s, epochs=invitation.max_epochs)
+        backbone = invitation.routes.get("backbone")
+        cached = bool(books and backbone and books[0].generation == backbone.model)
+        situation = situation._replace(limits=limits, overhead_j=invitation.overhead_j)
+        return planner.plan(duty.invitation.work, situation, cached)
+
+    def _features(self) -> Features | None:
+        terms, stock, gathered_s = self.knowledge.terms, self.knowledge.stock, self.knowledge.gathered_s
+        if not (terms and self._planner and terms.card.has_generations):
+            return None
+        book = stock.books[0] if stock.books else None
+        # Statistics weigh megabytes, so small changes go once a day at most.
+        due = gathered_s is None or self.now_s - gathered_s >= DAY_S or stock.backlog >= stock.samples // 20
+        return Features(
+            generation=book.generation if book else None,
+            statistics=book.statistics.digest if book and book.statistics else None,
+            backlog=stock.backlog * due,
+            releasable=stock.releasable,
+            pass_j=self._planner.pass_j,
+        )

@@ -1,0 +1,161 @@
+"""What the next round asks for, and of whom.
+
+The papers' course is training in every round. The staged one goes from statistics to a trained head to fine-tuning,
+validates each model before it is adopted, and rests when validation stops improving. Its steps wait until the nodes
+that have answered hold every class between them, because a step without a class teaches the model to forget it.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from sunfed import staging
+from sunfed.jobs import Card, Route, Work
+from sunfed.messages import Offer, Routes, Slot
+from sunfed.units import WH_J
+from sunfed_coordinator.progress import Model, Progress
+from sunfed_coordinator.roster import Roster
+from sunfed_coordinator.trial import Trial
+from sunfed_coordinator.versions import Version
+
+RESTING = "the model has stopped improving, and waits for new data"
+NEW_DATA = 1.1  # growth that wakes a resting course
+# The share of its errors that fine-tuning is expected to take from a model, before it has been tried.
+TUNING_GAIN = 0.09
+HEAD_STEPS = 250  # that a new generation is expected to need
+VALIDATION_SAMPLES = 1000  # enough that more nodes need not be asked
+
+
+class Call(NamedTuple):
+    work: Work | None
+    offers: dict[str, Offer]  # of the nodes whose work would be of use
+    lacking: set[str]  # classes that the step still waits for
+
+
+def can(offer: Offer, work: Work) -> bool:
+    return offer.cost_j is not None if work == "train" else min(offer.margin_j, offer.samples, offer.spare_bytes) > 0
+
+
+def able_to(offers: Mapping[str, Offer], work: Work) -> dict[str, Offer]:
+    return {node: offer for node, offer in offers.items() if can(offer, work)}
+
+
+class Course(NamedTuple):
+    trial: Trial
+    card: Card
+    progress: Progress
+    roster: Roster
+
+    @property
+    def staged(self) -> bool:
+        return self.trial.recipe.course == "staged"
+
+    def call(self, offers: dict[str, Offer]) -> Call:
+        progress = self.progress
+        if not self.staged:
+            return Call("train", offers, set())
+        if self.card.has_generations and progress.stage != "train":
+            owing = {node: offer for node, offer in offers.items() if self._owes_statistics(node, offer)}
+            if able_to(owing, "statistics") or not progress.head:
+                return Call("statistics", owing, set())
+        work: Work | None = "check" if progress.candidate else None if progress.stage == "rest" else progress.stage
+        if not work:
+            return Call(None, {}, set())
+        heard, lacking = {pending.node for pending in self.roster.waiting(work).values()}, self.lacking(work)
+        useful = (node for node in offers if node not in heard and self.holds(node))
+        if heard:
+            useful = (node for node in useful if not lacking.isdisjoint(self.holds(node)))
+        return Call(work, {node: offers[node] for node in useful}, lacking)
+
+    def holds(self, node: str) -> Collection[str]:
+        holding = self.roster.holdings[node]
+        return holding.counted if self.card.has_generations else holding.classes
+
+    def lacking(self, work: Work) -> set[str]:
+        """The classes that the model has learnt and that no stored update of this kind speaks for."""
+        if not self.staged or work == "statistics":
+            return set()
+        members = self.roster.members.items()
+        teachers = (node for node, member in members if member.has_trained or self.card.has_generations)
+        return self._classes(teachers) - self._classes(pending.node for pending in self.roster.waiting(work).values())
+
+    def validators(self, offers: Mapping[str, Offer], least: int) -> list[str]:
+        """The fewest nodes whose validation data is enough."""
+        chosen: list[str] = []
+        samples = 0.0
+        for node in sorted(offers, key=lambda node: -offers[node].samples):
+            if len(chosen) >= least and samples >= VALIDATION_SAMPLES:
+                break
+            chosen.append(node)
+            samples += offers[node].samples * self.trial.course.validation_share
+        return chosen
+
+    def completing(self, chosen: Collection[str], others: Iterable[str], lacking: set[str]) -> list[str]:
+        """Those of `others`, in their order, that bring a class which `chosen` lack."""
+        lacking, added = lacking - self._classes(chosen), []
+        for node in others:
+            if not lacking.isdisjoint(self.holds(node)):
+                lacking = lacking.difference(self.holds(node))
+                added.append(node)
+        return added
+
+    def routes(self, work: Work | None, held: Collection[str]) -> Routes:
+        progress, versions = self.progress, dict[Slot, Version | None]()
+        match work:
+            case "train":
+                versions = {"trained": progress.trained}
+                if self.card.has_generations and progress.adopted:
+                    versions["head"] = progress.adopted.weights
+            case "statistics" | "head":
+                versions = {"backbone": progress.backbone, "head": progress.head if work == "head" else None}
+            case "check" if progress.candidate:
+                versions = {"backbone": progress.candidate.backbone, "candidate": progress.candidate.weights}
+        if work in ("check", None) and progress.adopted:
+            versions |= {"adopted-backbone": progress.adopted.backbone, "adopted": progress.adopted.weights}
+        return {slot: version.route(held) for slot, version in versions.items() if version}
+
+    def overhead_j(self, work: Work, offer: Offer) -> float:
+        return offer.features.pass_j / staging.TUNING_EXCHANGES if work == "train" and offer.features else 0.0
+
+    def awakened(self, offers: Mapping[str, Offer]) -> Progress | None:
+        """Say how a resting course goes on, if there is a reason to."""
+        progress, samples, adopted = self.progress, self.roster.samples(), self.progress.adopted
+        if progress.stage != "rest" or progress.candidate or progress.due or not adopted:
+            return None
+        if not self.card.has_generations:
+            grown = samples >= NEW_DATA * progress.settled_samples
+            new_class = not self.roster.classes.keys() <= set(adopted.weights.classes)
+            return progress.begin("train") if grown or (new_class and samples != progress.settled_samples) else None
+        if samples >= 2 * progress.tuned_samples and self._worth_tuning(adopted, offers):
+            return progress.begin("train", trained=adopted.backbone, tuned_samples=samples)
+        return None
+
+    def _worth_tuning(self, adopted: Model, offers: Mapping[str, Offer]) -> bool:
+        """Weigh the expected gain against all that a new generation costs: training, new features and a new head."""
+        able = {node: offer for node, offer in able_to(offers, "train").items() if self.holds(node)}
+        if not (adopted.score and able) or not self._classes(self.roster.members) <= self._classes(able):
+            return False
+        gain, settings = TUNING_GAIN * (1 - adopted.score.validation), self.trial.course
+        passes_j = [offer.features.pass_j for offer in able.values() if offer.features]
+        node_j = (staging.TUNING_EXCHANGES * sum(o.cost_j or 0.0 for o in able.values()) + sum(passes_j)) / len(able)
+        width, least_values = self.card.features, min(size.values for size in self.card.sizes)
+        values = staging.TUNING_EXCHANGES * least_values + HEAD_STEPS * staging.HEAD_WIDTH * width
+        need_bytes = 2 * values * (1 if True in self.trial.recipe.int8 else 4) + 2 * width**2
+        return (
+            gain >= settings.min_gain
+            and node_j * len(self.roster.members) <= 100 * gain * settings.point_wh * WH_J
+            and need_bytes <= min(offer.spare_bytes for offer in able.values())
+        )
+
+    def _owes_statistics(self, node: str, offer: Offer) -> bool:
+        features, generation = offer.features, self.progress.subject("statistics")
+        if not features or features.generation != generation:
+            return bool(features and features.releasable)
+        known = (None, self.roster.holdings[node].statistics, self.roster.members[node].refused_statistics)
+        return features.backlog > 0 or features.statistics not in known
+
+    def _classes(self, nodes: Iterable[str]) -> set[str]:
+        return set().union(*map(self.holds, nodes))
+
+
+def route_bytes(routes: Iterable[Route]) -> int:
+    return sum(blob.size_bytes for blob in {blob for route in routes for blob in route.blobs})

@@ -1,0 +1,1 @@
+"""The arithmetic of the coordinator, in NumPy. `steps.advance` is its one job."""

@@ -1,0 +1,32 @@
+"""Makes tensors into a version that nodes can fetch, whole or as a patch of the one before."""
+
+from sunfed import deltas, tensors
+from sunfed.blobs import Blobs
+from sunfed.tensors import CLASSES, Tensors
+from sunfed_coordinator.versions import Patch, Version, worth_keeping
+
+
+def read(blobs: Blobs, digest: str) -> Tensors:
+    return tensors.decode(blobs.read(digest))
+
+
+def write(blobs: Blobs, arrays: Tensors) -> str:
+    return blobs.put(tensors.encode(arrays)).digest
+
+
+def publish(blobs: Blobs, exact: Tensors, before: Version | None = None, int8: bool = False) -> Version:
+    """With `int8` the published model is only near `exact`, and the next patch makes up the difference."""
+    published, patches = exact, ()
+    if before:
+        old = read(blobs, before.whole.digest)
+        patch = deltas.make_patch(old, exact, int8)
+        published = deltas.apply_patch(old, patch) if int8 else exact
+        patches = (*before.patches, Patch(base=before.model, blob=blobs.put(tensors.encode(patch))))
+    whole = blobs.put(tensors.encode(published))
+    return Version(
+        model=tensors.fingerprint(published),
+        whole=whole,
+        exact=whole.digest if exact is published else write(blobs, exact),
+        classes=tuple(tensors.unpack_names(published[CLASSES])) if CLASSES in published else (),
+        patches=worth_keeping(patches, whole),
+    )

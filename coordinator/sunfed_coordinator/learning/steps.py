@@ -1,0 +1,169 @@
+"""The coordinator's one job: from the progress so far and some updates, to the progress after them."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from sunfed import head, staging
+from sunfed.blobs import Blobs
+from sunfed.records import Blob
+from sunfed.tensors import CLASSES
+from sunfed_coordinator.learning import averaging, head_steps, judging
+from sunfed_coordinator.learning.publishing import publish, read, write
+from sunfed_coordinator.progress import Advance, Advanced, Model, Progress
+
+AVERAGE_DECAY = 0.9
+LEAST_GAIN = 0.001  # in validation, to count as an improvement
+
+
+def advance(job: Advance, blobs: Blobs) -> Advanced:
+    if isinstance(job.progress, Blob):
+        return Advanced(progress=_begin(job, job.progress, blobs))
+    return _STEPS[job.step](job, job.progress, blobs)
+
+
+def _begin(job: Advance, first: Blob, blobs: Blobs) -> Progress:
+    model = read(blobs, first.digest)
+    if job.card.has_generations:
+        backbone = publish(blobs, {name: model[name] for name in model if not name.startswith((head.PREFIX, CLASSES))})
+        return Progress(stage="head", trained=backbone, backbone=backbone)
+    version = publish(blobs, model)
+    return Progress(stage="train", trained=version, adopted=None if _is_staged(job) else Model(weights=version))
+
+
+def _grow(job: Advance, progress: Progress, blobs: Blobs) -> Advanced:
+    model = averaging.with_classes(read(blobs, progress.trained.exact), job.classes)
+    progress = progress.changed(trained=publish(blobs, model, progress.trained, _int8(job)), best=0.0, stale=0)
+    if progress.optimiser:
+        memory = averaging.with_rows(read(blobs, progress.optimiser), len(model[head.BIAS]))
+        progress = progress.changed(optimiser=write(blobs, memory))
+    return Advanced(progress=progress)
+
+
+def _train(job: Advance, progress: Progress, blobs: Blobs) -> Advanced:
+    model, staged, settings = read(blobs, progress.trained.exact), _is_staged(job), job.trial.course
+    # The papers weigh by samples. Their square root keeps one large node from deciding a round.
+    weigh = math.sqrt if staged else float
+    change, refused = averaging.average(model, job.parts, partial(read, blobs), lambda part, _: weigh(part.samples))
+    if not change:
+        return Advanced(progress=progress, refused=refused)
+    memory = read(blobs, progress.optimiser) if progress.optimiser else {}
+    for name in change if staged else ():
+        if change[name].dtype.kind == "f" and not averaging.is_statistic(name):
+            velocity = np.asarray(settings.server_momentum * memory.get(f"velocity/{name}", 0) + change[name])
+            memory[f"velocity/{name}"], change[name] = velocity, settings.server_rate * velocity
+    model, steps = averaging.moved(model, change), progress.steps + 1
+    version = publish(blobs, model, progress.trained, _int8(job))
+    progress = progress.changed(trained=version, steps=steps, serial=progress.serial + 1)
+    if not staged:
+        progress = progress.adopt(Model(weights=version, round=job.round), job.trial.round.keep_models)
+    elif not job.card.has_generations:
+        mean = averaging.moving_average(head_steps.averaged(memory), model, steps - 1, AVERAGE_DECAY)
+        memory |= {f"mean/{name}": values for name, values in mean.items() if name != CLASSES}
+        due = steps % settings.train_steps == 0 or not progress.adopted
+        progress = progress.changed(optimiser=write(blobs, memory), due=progress.due or due)
+    elif steps < staging.TUNING_EXCHANGES:
+        progress = progress.changed(optimiser=write(blobs, memory))
+    else:
+        progress = progress.begin("head", backbone=version, total=None, head=None, due=False)
+        return Advanced(progress=progress, refused=refused, note="fine-tuning has made a new generation")
+    return Advanced(progress=progress, refused=refused)
+
+
+def _nominate(job: Advance, progress: Progress, blobs: Blobs) -> Advanced:
+    """The candidate is the moving average of the trained weights, which is steadier than the latest of them."""
+    weights = read(blobs, (progress.head or progress.trained).exact)
+    if progress.optimiser and (progress.stage == "head" or not progress.head):
+        weights |= head_steps.averaged(read(blobs, progress.optimiser))
+    weights.pop(head.COUNTS, None)
+    if not head_steps.is_trained(weights):
+        weights = {name: values for name, values in weights.items() if name not in head.TRAINED}
+    # A head in closed form is small and travels exactly.
+    rounded = _int8(job) and (head.OUT_WEIGHT in weights or not progress.head)
+    version, adopted = publish(blobs, weights, progress.nominated, rounded), progress.adopted
+    same_features = adopted and adopted.backbone and adopted.backbone.model == progress.subject("statistics")
+    ranges = adopted.ranges if adopted and same_features else None
+    candidate = Model(weights=version, backbone=progress.backbone, round=job.round, ranges=ranges)
+    progress = progress.changed(nominated=version, candidate=candidate, due=False)
+    if not adopted or progress.forced:  # it is still validated, for its score
+        progress = progress.adopt(candidate, job.trial.round.keep_models)
+    return Advanced(progress=progress)
+
+
+def _check(job: Advance, progress: Progress, blobs: Blobs) -> Advanced:
+    candidate, adopted, settings = progress.candidate, progress.adopted, job.trial.course
+    assert candidate and adopted
+    scores, ranges, refused = judging.judge(job.parts, 2, partial(read, blobs), job.trial.round.max_samples)
+    new, old = scores if scores and not refused else (None, None)
+    if ranges is not None:
+        candidate = candidate.changed(ranges=write(blobs, {"ranges": ranges}))
+    if refused:  # the rest may lack a class
+        note = "the candidate was not adopted, since counts were refused"
+    elif new and old and new.validation < old.validation:
+        note = f"the candidate was not adopted: {new.validation:.1%} against {old.validation:.1%} on validation data"
+        progress = progress.changed(adopted=adopted.changed(score=old))
+    else:
+        note = "" if new else "the nodes have no validation data yet, so the model was adopted unchecked"
+        progress = progress.adopt(candidate.changed(score=new, round=job.round), job.trial.round.keep_models)
+    progress = progress.changed(candidate=None)
+    if new and new.validation >= progress.best + LEAST_GAIN:
+        progress = progress.changed(best=new.validation, stale=0)
+    elif progress.steps or refused:
+        progress = progress.changed(stale=progress.stale + 1)
+    spent = progress.stale >= settings.patience or (progress.stage == "head" and not settings.head_steps)
+    if spent and progress.stage != "rest":
+        progress, note = (
+            _rest(job, progress, blobs),
+            "; ".join(filter(None, [note, "validation has stopped improving"])),
+        )
+    return Advanced(progress=progress, refused=refused, note=note)
+
+
+def _rest(job: Advance, progress: Progress, blobs: Blobs) -> Progress:
+    """Whatever comes later starts from the adopted model, and not from weights that did worse."""
+    progress = progress.begin("rest", settled_samples=job.samples)
+    return _restart_from(progress.adopted, job, progress, blobs) if progress.adopted else progress
+
+
+def _restart_from(model: Model, job: Advance, progress: Progress, blobs: Blobs) -> Progress:
+    weights = read(blobs, model.weights.whole.digest)
+    if not model.backbone:
+        weights = averaging.with_classes(weights, progress.trained.classes)
+        return progress.changed(trained=publish(blobs, weights, progress.trained))
+    if model.backbone.model != progress.subject("statistics"):  # nodes still have its statistics, and send them again
+        progress = progress.changed(backbone=model.backbone, total=None, due=False)
+    return progress.changed(trained=model.backbone, head=publish(blobs, head_steps.trainable(weights, job.trial.seed)))
+
+
+def _roll_back(job: Advance, progress: Progress, blobs: Blobs) -> Advanced:
+    kept = [model for model in (*progress.earlier, progress.adopted) if model and model.round <= job.round]
+    if not kept:
+        return Advanced(progress=progress, note=f"no model of round {job.round} or before is kept to roll back to")
+    model = kept[-1]
+    earlier = tuple(other for other in kept if other is not model)
+    stage = "head" if job.card.has_generations else "train"
+    progress = progress.begin(stage, adopted=model, earlier=earlier, candidate=None, due=False)
+    note = f"rolled back to the model of round {model.round}"
+    return Advanced(progress=_restart_from(model, job, progress, blobs), note=note)
+
+
+def _is_staged(job: Advance) -> bool:
+    return job.trial.recipe.course == "staged"
+
+
+def _int8(job: Advance) -> bool:
+    return True in job.trial.recipe.int8
+
+
+_STEPS: dict[str, Callable[[Advance, Progress, Blobs], Advanced]] = {
+    "grow": _grow,
+    "train": _train,
+    "statistics": head_steps.sum_statistics,
+    "withdraw": head_steps.withdraw,
+    "head": head_steps.descend,
+    "nominate": _nominate,
+    "check": _check,
+    "roll back": _roll_back,
+}

@@ -1,0 +1,78 @@
+"""Features on disk, by generation and sample key, within a size limit. Losing any of it costs only time."""
+
+import logging
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from sunfed.blobs import write_atomically
+from sunfed.learning.ledger import find
+
+log = logging.getLogger(__name__)
+
+HEADER = b"SFF1"  # then a segment's keys, then its features as float16
+KEY_BYTES = 8
+
+
+class FeatureCache:
+    def __init__(self, root: Path, generation: str, width: int, limit_bytes: float) -> None:
+        self._root, self._folder = root, root / generation
+        self._width, self._limit_bytes = width, limit_bytes
+        self._segments: dict[Path, np.ndarray] = {}
+        for path in sorted(self._folder.glob("*")):
+            count, left_over = divmod(path.stat().st_size - len(HEADER), KEY_BYTES + 2 * width)
+            with path.open("rb") as file:
+                if file.read(len(HEADER)) == HEADER and not left_over and path.name.isdigit():
+                    self._segments[path] = np.fromfile(file, np.uint64, count)
+            if path not in self._segments:
+                path.unlink()
+
+    def has(self, keys: np.ndarray) -> np.ndarray:
+        return np.isin(keys, self._keys())
+
+    def read(self, keys: np.ndarray) -> np.ndarray:
+        """Read row by row, since a mapped file would count against the board's memory."""
+        features, places, start = np.empty((len(keys), self._width), np.float16), find(self._keys(), keys), 0
+        for path, held in self._segments.items():
+            if (wanted := np.flatnonzero((start <= places) & (places < start + len(held)))).size:
+                offsets = len(HEADER) + KEY_BYTES * len(held) + (places[wanted] - start) * 2 * self._width
+                with path.open("rb", buffering=0) as file:
+                    for row, offset in zip(wanted.tolist(), offsets.tolist(), strict=True):
+                        file.seek(offset)
+                        file.readinto(features[row])
+            start += len(held)
+        return features
+
+    def add(self, keys: np.ndarray, features: np.ndarray) -> None:
+        """Keep as many as fit. Other generations give way first."""
+        row_bytes = KEY_BYTES + 2 * self._width
+        if self._room_bytes() < len(keys) * row_bytes:
+            keep_generations(self._root, {self._folder.name})
+        if (count := min(len(keys), int(self._room_bytes() // row_bytes))) <= 0:
+            return
+        path = self._folder / f"{max((int(path.name) for path in self._segments), default=0) + 1:08}"
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, HEADER + keys[:count].tobytes() + features[:count].tobytes())
+            self._segments[path] = keys[:count].copy()
+        except OSError as error:
+            log.warning("Features are not cached, so they will be computed again: %s", error)
+
+    def prune(self, live: np.ndarray) -> None:
+        """Delete the segments that hold none of these keys."""
+        for path in [path for path, held in self._segments.items() if not np.isin(held, live).any()]:
+            path.unlink()
+            del self._segments[path]
+
+    def _keys(self) -> np.ndarray:
+        return np.concatenate([np.zeros(0, np.uint64), *self._segments.values()])
+
+    def _room_bytes(self) -> float:
+        return self._limit_bytes - len(HEADER) - sum(path.stat().st_size for path in self._root.glob("*/*"))
+
+
+def keep_generations(root: Path, generations: set[str]) -> None:
+    for folder in root.glob("*"):
+        if folder.name not in generations:
+            shutil.rmtree(folder)

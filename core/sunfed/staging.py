@@ -1,0 +1,31 @@
+"""Figures of the staged course that planner, worker and coordinator must agree on."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+# Statistics over a handful of samples expose them, so two uploads differ in none or in at least this many.
+MIN_UPLOAD_SAMPLES = 64
+MIN_CLASS_SAMPLES = 16
+
+HEAD_WIDTH = 256
+HEAD_SAMPLES = 1000  # behind one node's gradient
+
+# With few classes on each node, frequent small exchanges gain more than long local training.
+TUNING_EXCHANGES = 20
+TUNING_SHARE = 0.1
+
+
+def tuning_samples(samples: int) -> int:
+    return min(samples, max(MIN_UPLOAD_SAMPLES, round(TUNING_SHARE * samples)))
+
+
+def lookalikes(classes: Iterable[str]) -> list[str]:
+    """Warn of each group of names that differ only in case, spaces, hyphens or underscores."""
+    groups = defaultdict(list)
+    for name in sorted(classes):
+        groups[" ".join(name.casefold().replace("_", " ").replace("-", " ").split())].append(repr(name))
+    return [
+        f"{' and '.join(names)} count as different classes; rename the folders if they are one"
+        for names in groups.values()
+        if len(names) > 1
+    ]
