@@ -118,7 +118,8 @@ def check_torch(device: str) -> Check:
         child = subprocess.run(command, cwd="/", capture_output=True, text=True, errors="replace", timeout=TORCH_S)
     except subprocess.TimeoutExpired:
         return Check("torch", False, f"a convolution did not end in {TORCH_S:g} s", "Reboot, and look in `dmesg`.")
-    said = child.stdout.strip().rpartition("\n")[2] or f"it ended with status {child.returncode}"
+    said, last_words = (text.strip().rpartition("\n")[2] for text in (child.stdout, child.stderr))
+    said = said or f"it ended with status {child.returncode}. {last_words}".strip()
     remedy = (
         "Install the torch and torchvision built for this JetPack, with sudo and not with --user, then run the "
         "installer again. The agent's user must be in the groups video and render."

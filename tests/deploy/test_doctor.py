@@ -91,7 +91,7 @@ def test_torch_really_convolves():
 )
 def test_a_broken_build_is_reported(tmp_path, monkeypatch, code, words):
     (tmp_path / "timm.py").write_text(code)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     check = doctor.check_torch("cuda")
     assert not check.ok and words in check.detail and "JetPack" in check.remedy
 

@@ -59,8 +59,11 @@ class Authority:
         return certificate.serial_number
 
     def revocation_list(self, serials: Iterable[int]) -> bytes:
-        entries = [x509.RevokedCertificateBuilder(serial, BEGINNING).build() for serial in serials]
-        draft = x509.CertificateRevocationListBuilder(self.certificate.subject, BEGINNING, NEVER, [], entries)
+        draft = x509.CertificateRevocationListBuilder().issuer_name(self.certificate.subject)
+        draft = draft.last_update(BEGINNING).next_update(NEVER)
+        for serial in serials:
+            entry = x509.RevokedCertificateBuilder().serial_number(serial).revocation_date(BEGINNING)
+            draft = draft.add_revoked_certificate(entry.build())
         return draft.sign(self.key, hashes.SHA256()).public_bytes(keys.PEM)
 
 
