@@ -8,9 +8,9 @@ from sunfed import plugins
 from sunfed.errors import InputError
 from sunfed.units import HOUR_S, WH_J
 from sunfed_agent.control import threshold, window
-from sunfed_agent.control.forecast import EFFICIENCY, SURVIVAL_FLOOR, Forecast
+from sunfed_agent.control.forecast import EFFICIENCY, MOST_FLOOR, Forecast
 from sunfed_agent.control.settings import RULES, BudgetSettings
-from sunfed_agent.control.weather import DAYLIGHT_W, LONGEST_GAP_S, Tally, Weather
+from sunfed_agent.control.weather import LONGEST_GAP_S, Tally, Weather, is_throttled
 from sunfed_agent.power.sensor import Reading
 
 SAMPLE_S = 600.0  # an idle node looks at its sensor this often
@@ -19,7 +19,6 @@ LONGEST_NAP_H = 6  # at night; by day a node wakes every hour to look at the sun
 
 # Shares of the battery's capacity.
 BLIND_RESERVE = 0.9  # kept while sun and load are unknown
-BLIND_SURVIVAL = 0.2
 NEARLY_FULL = 0.95  # above this, sun that covers the load is about to be lost, whatever tomorrow brings
 HIGHEST_SURVIVAL = 0.9  # sleeping on above this would save nothing that the battery could hold
 SLACK = 0.02  # running work may dip this far into the reserve, so that a gauge's last digit does not stop it
@@ -111,12 +110,12 @@ class Budget:
         if likely_j >= HIGHEST_SURVIVAL * capacity_j or capacity_j < suspend_w * HOUR_S:
             return None
         if climate := self._forecast.climate(now_s):
-            if likely_j >= SURVIVAL_FLOOR * capacity_j + climate.darkest_j or climate.load_w[hour % 24] <= suspend_w:
+            if likely_j >= MOST_FLOOR * capacity_j + climate.darkest_j or climate.load_w[hour % 24] <= suspend_w:
                 return None
             needed_j = self._forecast.survival_j(climate, now_s, capacity_j)
         else:
-            needed_j = BLIND_SURVIVAL * capacity_j
-        if likely_j >= needed_j or _is_throttled(reading):
+            needed_j = MOST_FLOOR * capacity_j
+        if likely_j >= needed_j or is_throttled(reading.solar_w, reading.load_w):  # then sleep would store nothing
             return None
         duration_s = self._nap_s(now_s, climate.night if climate else [False] * 24)
         # A shorter sleep would save little, and would pass for time awake in the history.
@@ -165,15 +164,6 @@ class Budget:
             if not (night[ahead % 24] and night[hour % 24]):
                 return max(HOUR_S, ahead * HOUR_S - now_s)
         return (hour + LONGEST_NAP_H) * HOUR_S - now_s
-
-
-def _is_throttled(reading: Reading) -> bool:
-    """The panel gives just what the load takes, so the battery is too cold to charge or fuller than its gauge says.
-
-    Either way, sleeping would store nothing.
-    """
-    solar_w, load_w = reading.solar_w or 0.0, reading.load_w or 0.0
-    return load_w > DAYLIGHT_W and 0.99 * load_w <= solar_w <= 1.1 * load_w
 
 
 def _above_threshold(stored_j: float, capacity_j: float, solar_w: float, load_w: float) -> Margin:

@@ -1,6 +1,6 @@
 """What the next three days may bring, from a node's own history, and the energy that they call for.
 
-The sun to come is the node's usual day, scaled down by how much its days vary and by how dull the last one was.
+The sun to come is the node's usual day, scaled down to a dull one, and further if the last day was dull too.
 Stepping back through those days hour by hour gives the least energy that stays above a floor. Where the battery
 would fill anyway, holding energy back gains nothing, so no need is carried back past the capacity.
 """
@@ -15,15 +15,15 @@ from sunfed_agent.control.weather import DAYLIGHT_W, Weather
 
 EFFICIENCY = 0.95  # of charging, and again of discharging; typical of LiFePO4 behind a converter
 HISTORY_DAYS = 14
-# For each coming day: the standard deviations by which it is taken to fall short of the usual day, and the share
-# of the last day's departure from it that lingers. One very dull day is likely enough; three in a row are not.
-SHORTFALLS = (1.4, 0.7, 0.3)
-LINGERING = (0.3, 0.15, 0.05)
-DULLEST = 0.1  # overcast still gives this share of a usual day
-PRIOR_SPREAD, PRIOR_DAYS = 0.5, 2  # a few days of history count for little against a changeable climate
+# For each coming day: the share of the usual day's sun to count on, and how much of the last day's departure from
+# the usual lingers. One very dull day is likely enough; three in a row are not. Estimating these from a fortnight of
+# the node's own weather did worse than fixing them.
+DULL_DAYS = ((0.47, 0.25), (0.65, 0.1), (0.8, 0.05))
 # The rest of today is taken to be this share of what the last hours suggest.
 TODAY_TRUST, TODAY_HOURS, BRIGHTEST = 0.8, 2, 1.5
-SURVIVAL_FLOOR = 0.12  # covers a gauge that reads ten points high
+# Whatever the forecast, a node keeps enough to sleep through two sunless days and the nights around them: snow on
+# the panel gives no warning. The lower bound covers a gauge that reads ten points high.
+SUNLESS_S, LEAST_FLOOR, MOST_FLOOR = 60 * HOUR_S, 0.12, 0.25
 
 Span = tuple[float, float]  # a value at the start of the hour, and at its end
 
@@ -36,7 +36,6 @@ class Climate(NamedTuple):
     load_w: list[float]
     survival_w: list[float]  # the load if the node slept whenever it may
     darkest_j: float  # what that load takes from the battery if the forecast holds no sun at all
-    spread: float  # the standard deviation of a day's sun, as a share of the mean
     midnight: int  # the hour in which the solar day begins
 
 
@@ -69,7 +68,7 @@ class Forecast:
     def reserve_j(self, climate: Climate, now_s: float, capacity_j: float) -> float:
         """What the node needs to stay awake through dull days."""
         if "reserve" not in self._spans_for(capacity_j):
-            span = self._need(climate, self._dull(climate), climate.load_w, self._settings.floor)
+            span = self._need(climate, self._dull(), climate.load_w, self._settings.floor * capacity_j)
             if any(self._must_be_awake):  # sleep is no way out here, so learning must leave more
                 start_j, end_j = self._survival(climate)
                 span = max(span[0], start_j), max(span[1], end_j)
@@ -101,26 +100,26 @@ class Forecast:
 
     def _survival(self, climate: Climate) -> Span:
         if "survival" not in self._spans:
-            days = [min(self._dull(climate)[0], self._last_day)] * len(SHORTFALLS)
-            self._spans["survival"] = self._need(climate, days, climate.survival_w, SURVIVAL_FLOOR)
+            worst = min(self._dull()[0], self._last_day, 1.0 if self._today is None else self._today)
+            days = [worst] * len(DULL_DAYS)
+            sunless_j = self._settings.suspend_w * SUNLESS_S / EFFICIENCY
+            floor_j = min(MOST_FLOOR * self._capacity_j, max(LEAST_FLOOR * self._capacity_j, sunless_j))
+            self._spans["survival"] = self._need(climate, days, climate.survival_w, floor_j)
         return self._spans["survival"]
 
-    def _dull(self, climate: Climate) -> list[float]:
+    def _dull(self) -> list[float]:
         """Each coming day's sun, as a share of the usual day's."""
         departure = min(self._last_day, BRIGHTEST) - 1
-        return [
-            min(1.0, max(DULLEST, 1 - shortfall * climate.spread + lingering * departure))
-            for shortfall, lingering in zip(SHORTFALLS, LINGERING, strict=True)
-        ]
+        return [share + lingering * departure for share, lingering in DULL_DAYS]
 
-    def _need(self, climate: Climate, days: Sequence[float], load_w: list[float], floor: float) -> Span:
+    def _need(self, climate: Climate, days: Sequence[float], load_w: list[float], floor_j: float) -> Span:
         hour = int(self._hour)
         stretches = [(share, 24) for share in days]
         if self._today is not None:
             stretches.insert(0, (TODAY_TRUST * self._today, _hours_left(climate, hour)))
         # In watt-hours, and without min and max: this loop is most of what a budget costs.
         capacity, sun_w = self._capacity_j / HOUR_S, climate.sun_w
-        need = later = least = floor * capacity
+        need = later = least = floor_j / HOUR_S
         end = hour + sum(hours for _, hours in stretches)
         for share, hours in reversed(stretches):
             for ahead in range(end - 1, end - 1 - hours, -1):
@@ -147,16 +146,13 @@ class Forecast:
                 seen[past % 24].append(solar_w)
         sun_w = [sum(values) / len(values) if values else 0.0 for values in seen]
         midnight = round(weather.noon_s(hour * HOUR_S) / HOUR_S + 12) % 24
-        ends = range(hour - (hour - midnight) % 24, first + 23, -24)
-        days = [day for end in ends if (day := self._clearness(sun_w, end, 24, 0.5)) is not None]
-        variance = (sum((day - 1) ** 2 for day in days) + PRIOR_DAYS * PRIOR_SPREAD**2) / (len(days) + PRIOR_DAYS)
         survival_w = [
             load if awake else min(load, self._settings.suspend_w)
             for load, awake in zip(load_w, self._must_be_awake, strict=True)
         ]
         night = [bool(values) and max(values) <= DAYLIGHT_W for values in seen]
-        darkest_j = (len(SHORTFALLS) + 1) * sum(survival_w) * HOUR_S / EFFICIENCY
-        return Climate(sun_w, night, load_w, survival_w, darkest_j, math.sqrt(variance), midnight)
+        darkest_j = (len(DULL_DAYS) + 1) * sum(survival_w) * HOUR_S / EFFICIENCY
+        return Climate(sun_w, night, load_w, survival_w, darkest_j, midnight)
 
     def _look_back(self, climate: Climate, hour: int) -> tuple[float, float | None]:
         """The clearness of the last 24 hours, and of the last few if the sun was up."""

@@ -15,7 +15,7 @@ LONGEST_GAP_S = 1800.0
 # Then it speaks for a moment only. That still tells a node that sleeps through dull days how dull they are.
 GLIMPSE_S = 1.0
 IDLE_ENOUGH_S = 300.0  # an hour with less idle time says nothing of the base load
-FULL = 0.99
+FULL, HALF = 0.99, 0.5
 
 
 class Tally(Record):
@@ -29,12 +29,18 @@ class Tally(Record):
     idle_s: float = 0.0  # awake and not learning
     idle_j: float = 0.0
     full: bool = False  # the controller may have throttled the panel
+    stalled: bool = False  # it did so although the battery was far from full, as in frost
+
+
+def is_throttled(solar_w: float | None, load_w: float | None) -> bool:
+    """Whether the panel gives just what the load takes, as it does when the battery accepts no charge."""
+    return solar_w is not None and load_w is not None and DAYLIGHT_W < 0.99 * load_w <= solar_w <= 1.1 * load_w
 
 
 class Weather:
     def __init__(self, tallies: Iterable[Tally]) -> None:
         self.hours: dict[int, Tally] = {}
-        self.sun_w: dict[int, float] = {}  # for each of those hours, what the panel could have given
+        self.sun_w: dict[int, float] = {}  # for each of those hours, the sun that a battery with room could have used
         self._last_s: float | None = None
         self._noon = -math.inf, DAY_S / 2  # when it was worked out, and its value
         self._hour = 0
@@ -52,7 +58,11 @@ class Weather:
         elif from_s is None or now_s - from_s > LONGEST_GAP_S:
             from_s, idle = now_s - GLIMPSE_S, False
         stored_j, capacity_j = reading.stored_j, reading.capacity_j
-        full = stored_j is not None and capacity_j is not None and stored_j + reading.doubt_j >= FULL * capacity_j
+        if stored_j is None or not capacity_j:
+            full = stalled = False
+        else:
+            charge = (stored_j + reading.doubt_j) / capacity_j
+            full, stalled = charge >= FULL, charge < HALF and is_throttled(solar_w, load_w)
         completed = []
         while True:
             if (hour := int(from_s // HOUR_S)) > self._hour or not self._seen_s:
@@ -66,6 +76,7 @@ class Weather:
             self._solar_j += span_s * solar_w
             self._load_j += span_s * load_w
             self._full |= full
+            self._stalled |= stalled
             if solar_w > DAYLIGHT_W:
                 self._lit_s += span_s
             if idle:
@@ -120,7 +131,7 @@ class Weather:
 
     def _begin_hour(self) -> None:
         self._seen_s = self._lit_s = self._solar_j = self._load_j = self._idle_s = self._idle_j = 0.0
-        self._full = False
+        self._full = self._stalled = False
 
     def _close(self) -> list[Tally]:
         if not self._seen_s:
@@ -134,6 +145,7 @@ class Weather:
             idle_s=self._idle_s,
             idle_j=self._idle_j,
             full=self._full,
+            stalled=self._stalled,
         )
         self._begin_hour()
         self._keep(tally)
@@ -141,7 +153,9 @@ class Weather:
 
     def _keep(self, tally: Tally) -> None:
         self.hours[tally.hour] = tally
-        self.sun_w[tally.hour] = self._unthrottled_w(tally)
+        before = self.hours.get(tally.hour - 1)
+        frozen = tally.stalled and before and before.stalled  # in a single hour, sun and load may match by chance
+        self.sun_w[tally.hour] = 0.0 if frozen else self._unthrottled_w(tally)
         while len(self.hours) > KEPT_HOURS:
             oldest = next(iter(self.hours))
             del self.hours[oldest], self.sun_w[oldest]
