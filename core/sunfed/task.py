@@ -1,24 +1,45 @@
 """Settings that say what is learnt, from which data and on which processor."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from sunfed.records import Count, Record
-from sunfed.settings import Location
+from sunfed import plugins
+from sunfed.records import Count, Record, Text
+from sunfed.settings import Location, locate
+
+BUILT_IN = ("digits", "cifar10", "urban", "folder", "none")
 
 
 class TaskSettings(Record):
-    name: Literal["digits", "cifar10", "urban", "folder"] = "digits"
-    data: Location | None = None
-    model: str | None = None
-    image_px: Annotated[int, Field(ge=16, le=1024)] | None = None
-    per_class: Annotated[int, Field(ge=1)] | None = None
-    # How one dataset is dealt to several nodes: by whole classes or, with `dirichlet`, by drawn shares of each class.
-    classes_per_node: Annotated[int, Field(ge=1)] = 2
-    dirichlet: Annotated[float, Field(gt=0, le=1e6)] | None = None
-    min_samples: Annotated[int, Field(ge=2)] = 20
+    name: Text = Field("digits", description=f"{', '.join(BUILT_IN)} (energy only), or your own as my_module:my_task")
+    data: Location | None = Field(None, description="Folder that holds train/<class>/ and test/<class>/")
+    model: str | None = Field(None, description="A timm name, or a folder with config.json and model.safetensors")
+    image_px: int | None = Field(None, ge=16, le=1024, description="Side that images are resized to; unset, by model")
+    per_class: int | None = Field(None, ge=1, description="Use at most this many training samples of each class")
+    classes_per_node: int = Field(2, ge=1, description="Classes that each node gets when one dataset is dealt out")
+    dirichlet: float | None = Field(
+        None, gt=0, le=1e6, description="Deal by drawn shares of each class instead; lower is more uneven"
+    )
+    min_samples: int = Field(20, ge=2, description="Fewest samples that a node gets under `dirichlet`")
+
+    @field_validator("name")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        if name not in BUILT_IN and not re.fullmatch(plugins.PATTERN, name):
+            raise ValueError(f"it must be one of {', '.join(BUILT_IN)}, or a task of your own as my_module:my_task")
+        return name
+
+    @field_validator("model")
+    @classmethod
+    def _name_or_folder(cls, model: str | None, info: ValidationInfo) -> str | None:
+        """A folder becomes an absolute path. It need not exist here, since only the coordinator reads it."""
+        if not model:
+            return model
+        folder = locate(model, info)
+        return folder if Path(model).name != model or Path(folder).is_dir() else model
 
     @field_validator("data")
     @classmethod
@@ -42,9 +63,11 @@ class Shard(Record):
 
 
 class ComputeSettings(Record):
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    threads: Annotated[int, Field(ge=1, le=1024)] | None = None
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto` takes CUDA where it works")
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="`auto` measures once which is fastest on this machine"
+    )
+    threads: int | None = Field(None, ge=1, le=1024, description="CPU threads for learning; unset, one for each core")
 
 
 class Workbench(Record):

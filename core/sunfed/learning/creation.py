@@ -1,15 +1,15 @@
 """The first model of a fleet, and the card that describes it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
-from sunfed.errors import InputError
 from sunfed.jobs import Card, Size
 from sunfed.learning.data import Design
-from sunfed.learning.models import Network, build, count_macs, in_registry
-from sunfed.learning.tasks import DEFAULT_MODEL
+from sunfed.learning.models import Network, build, count_macs
+from sunfed.learning.stages import depths, freeze
+from sunfed.learning.tasks import MLP
 from sunfed.methods import Recipe
 from sunfed.records import seed_for
 from sunfed.tensors import CLASSES, HEAD_BIAS, HEAD_WEIGHT, Tensors, pack_names
@@ -20,14 +20,27 @@ log = logging.getLogger(__name__)
 def create(task: str, design: Design, classes: Sequence[str], recipe: Recipe, seed: int) -> tuple[Card, Tensors]:
     torch.manual_seed(seed_for("create", seed))
     rows = max(len(classes), 1)  # a network without outputs cannot be traced
-    if design.image_px is None:
-        network, scaling = _he_normal(design, rows), {}
+    pretrained = design.architecture != MLP
+    staged = pretrained and recipe.course == "staged"
+    scaling = {}
+    if pretrained:
+        from sunfed.learning.pretrained import load
+
+        design, backbone, scaling["mean"], scaling["std"] = load(design.architecture, design.image_px, taps=staged)
+        network = Network(backbone, (3, design.image_px or 0, design.image_px or 0), rows)
+        _prepare(network)
     else:
-        network, scaling = _pretrained(design, rows)
-    card = Card(
-        task=task, **design._asdict(), **scaling, features=network.head.in_features, sizes=_sizes(network, recipe)
-    )
+        network = _he_normal(design, rows)
     model = network.arrays()
+    card = Card(
+        task=task,
+        **design._asdict(),
+        **scaling,
+        pretrained=pretrained,
+        taps=staged,
+        features=network.head.in_features,
+        sizes=tuple(_sizes(network, recipe, staged)),
+    )
     head = {name: model[name][: len(classes)] for name in (HEAD_WEIGHT, HEAD_BIAS)}
     return card, model | head | {CLASSES: pack_names(classes)}
 
@@ -41,19 +54,7 @@ def _he_normal(design: Design, rows: int) -> Network:
     return network
 
 
-def _pretrained(design: Design, rows: int) -> tuple[Network, dict[str, tuple[float, ...]]]:
-    import timm
-
-    name = design.architecture
-    if not in_registry(name):
-        raise InputError(f"task.model = {name!r} is not in timm's registry. Give a name such as {DEFAULT_MODEL}")
-    try:
-        network = build(design, rows, pretrained=True)
-    except Exception as error:  # timm, its hub client and that client's transport each have their own errors
-        raise InputError(
-            f"task.model = {name!r} could not be loaded at task.image_px = {design.image_px} ({error}). "
-            "Choose a model that has pretrained weights and takes this size, and be online for its first download"
-        ) from error
+def _prepare(network: Network) -> None:
     # Zero low bytes compress to nothing. Buffers stay exact: a small variance would round to zero.
     for weight in network.backbone.parameters():
         rounded = weight.data.half().float()
@@ -61,25 +62,35 @@ def _pretrained(design: Design, rows: int) -> tuple[Network, dict[str, tuple[flo
     # Rows added later for new classes are zero too, so it does not matter when a class becomes known.
     for weight in network.head.parameters():
         torch.nn.init.zeros_(weight)
-    config = timm.data.resolve_model_data_config(network.backbone)
-    return network, {"mean": config["mean"], "std": config["std"]}
 
 
-def _sizes(network: Network, recipe: Recipe) -> tuple[Size, ...]:
-    sizes = [_size(network, 0.0)]
-    for ratio in sorted(set(recipe.prune) - {0.0}):
-        from sunfed.learning.pruning import prune
+def _sizes(network: Network, recipe: Recipe, staged: bool) -> Iterator[Size]:
+    for depth in depths(network) if staged else [0]:
+        if staged:
+            freeze(network, depth)
+        yield (whole := _size(network, 0.0, depth, staged))
+        for ratio in sorted(set(recipe.prune) - {0.0}):
+            from sunfed.learning.pruning import prune
 
-        try:
-            size = _size(prune(network, ratio)[0], ratio)
-        except Exception as error:  # only trying shows whether an architecture survives losing channels
-            log.warning("recipe.prune = %s is left out: this model cannot be pruned so (%s)", ratio, error)
-            continue
-        if size.macs < sizes[0].macs:
-            sizes.append(size)
-    return tuple(sizes)
+            try:
+                size = _size(prune(network, ratio)[0], ratio, depth, staged)
+            except Exception as error:  # only trying shows whether an architecture survives losing channels
+                log.info("recipe.prune = %s is left out: this model cannot be pruned so (%s)", ratio, error)
+                continue
+            if size.macs < whole.macs:
+                yield size
 
 
-def _size(network: Network, ratio: float) -> Size:
-    values = sum(tensor.numel() for tensor in network.state_dict().values())
-    return Size(prune=ratio, macs=count_macs(network), values=values)
+def _size(network: Network, ratio: float, depth: int, staged: bool) -> Size:
+    macs = count_macs(network)
+    frozen = [layer for layer in macs if layer is not network.head and not next(layer.parameters()).requires_grad]
+    sent = (
+        (weight for weight in network.parameters() if weight.requires_grad) if staged else network.state_dict().values()
+    )
+    return Size(
+        prune=ratio,
+        frozen=depth,
+        macs=sum(macs.values()),
+        frozen_macs=sum(macs[layer] for layer in frozen),
+        values=sum(tensor.numel() for tensor in sent),
+    )

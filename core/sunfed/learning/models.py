@@ -1,4 +1,4 @@
-"""A model is a backbone that gives a feature vector, and a linear head with a row for each class."""
+"""A model is a backbone that gives a feature vector, and a head with a row for each class."""
 
 from itertools import pairwise
 from typing import Annotated
@@ -8,6 +8,7 @@ import torch
 from pydantic import Field, ValidationError
 from torch import nn
 
+from sunfed import head
 from sunfed.errors import PeerError
 from sunfed.learning.data import Design
 from sunfed.learning.tasks import MLP
@@ -19,6 +20,31 @@ class MlpArguments(Record):
     widths: Annotated[tuple[Annotated[int, Field(ge=1, le=4096)], ...], Field(min_length=2, max_length=8)]
 
 
+class Head(nn.Linear):
+    """The optional tensors of `sunfed.head` are buffers: the coordinator fits them, and no gradient step here does."""
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        tensors = dict(self.named_buffers("head")) | {head.WEIGHT: self.weight, head.BIAS: self.bias}
+        # A closed-form head sums large terms that cancel, which half precision would garble.
+        with torch.autocast(features.device.type, enabled=False):
+            return head.logits(tensors, features.float())
+
+    def make_room(self, model: Tensors) -> None:
+        """Hold just the optional tensors that `model` has."""
+        classes, features = self.weight.shape
+        shapes: dict[str, tuple[int, ...]] = {}
+        if head.MEAN in model:
+            shapes |= {head.MEAN: (features,), head.SCALE: (features,)}
+        if head.HIDDEN_BIAS in model:
+            width = model[head.HIDDEN_BIAS].size
+            shapes |= {head.HIDDEN_WEIGHT: (width, features), head.HIDDEN_BIAS: (width,)}
+            shapes |= {head.OUT_WEIGHT: (classes, width)}
+        for name, _ in list(self.named_buffers()):
+            delattr(self, name)
+        for name, shape in shapes.items():
+            self.register_buffer(name.removeprefix(head.PREFIX), self.weight.new_zeros(shape))
+
+
 class Network(nn.Module):
     def __init__(self, backbone: nn.Module, sample_shape: tuple[int, ...], classes: int) -> None:
         super().__init__()
@@ -26,7 +52,7 @@ class Network(nn.Module):
         self.sample_shape = sample_shape
         with torch.no_grad():
             features = backbone.eval()(torch.zeros(1, *sample_shape)).shape[1]
-        self.head = nn.Linear(features, classes)
+        self.head = Head(features, classes)
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         return self.head(self.backbone(inputs))
@@ -37,9 +63,10 @@ class Network(nn.Module):
         return sample.to(self.head.weight.device)
 
     def arrays(self) -> Tensors:
-        return {name: np.array(tensor.cpu().numpy(), order="C") for name, tensor in self.state_dict().items()}
+        return {name: as_numpy(tensor) for name, tensor in self.state_dict().items()}
 
     def load(self, model: Tensors) -> None:
+        self.head.make_room(model)
         state = self.state_dict()
         if odd := (state.keys() ^ model.keys()) - {CLASSES}:
             raise PeerError(f"the model and its architecture disagree on whether there is a tensor {min(odd)!r}")
@@ -49,14 +76,12 @@ class Network(nn.Module):
             tensor.copy_(torch.from_numpy(model[name]))
 
 
-def in_registry(name: str) -> bool:
-    """Only these names reach timm, which would take others for a path or a hub address."""
-    import timm
-
-    return name in timm.list_models() or name in timm.list_models(include_tags=True)
+def as_numpy(tensor: torch.Tensor) -> np.ndarray:
+    return np.array(tensor.detach().cpu().numpy(), order="C")
 
 
-def build(design: Design, classes: int, pretrained: bool = False) -> Network:
+def build(design: Design, classes: int) -> Network:
+    """Return the network with random weights. Nothing is downloaded."""
     if design.architecture == MLP:
         try:
             widths = MlpArguments.model_validate_json(design.arguments).widths
@@ -65,29 +90,26 @@ def build(design: Design, classes: int, pretrained: bool = False) -> Network:
         layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
         return Network(nn.Sequential(*layers), widths[:1], classes)
 
-    import timm
+    from sunfed.learning.backbones import make
 
-    # timm's constructors take paths as arguments, so none is passed on from a card.
-    if not in_registry(design.architecture) or design.image_px is None or design.arguments != "{}":
-        raise PeerError(f"{design} is not a model in the registry of timm {timm.__version__}")
-    fixed_size = getattr(timm.get_pretrained_cfg(design.architecture), "fixed_input_size", False)
-    # timm drops arguments that are None.
-    img_size = design.image_px if fixed_size else None
-    backbone = timm.create_model(design.architecture, pretrained=pretrained, num_classes=0, img_size=img_size)
-    return Network(backbone, (3, design.image_px, design.image_px), classes)
+    side_px = design.image_px or 0
+    return Network(make(design), (3, side_px, side_px), classes)
 
 
-def count_macs(network: Network) -> int:
-    """Multiply-adds of one sample in convolutions and linear layers."""
-    counts = []
+def count_macs(network: Network) -> dict[nn.Module, int]:
+    """Return the multiply-adds of one sample in each layer that multiplies its input by matrices or kernels."""
+    counts: dict[nn.Module, int] = {}
 
-    def count(layer: nn.Conv2d | nn.Linear, _: object, output: torch.Tensor) -> None:
-        counts.append(output.numel() * layer.weight[0].numel())
+    def count(layer: nn.Module, _: object, output: torch.Tensor | tuple[torch.Tensor, ...]) -> None:
+        result = output[0] if isinstance(output, tuple) else output
+        weights = [weight for weight in layer.parameters() if weight.ndim > 1]
+        channels = result.shape[-1] if isinstance(output, tuple) else len(weights[0])
+        counts[layer] = counts.get(layer, 0) + result.numel() // channels * sum(map(torch.numel, weights))
 
-    layers = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
-    hooks = [layer.register_forward_hook(count) for layer in layers]
+    kinds = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear, nn.RNNBase, nn.MultiheadAttention)
+    hooks = [layer.register_forward_hook(count) for layer in network.modules() if isinstance(layer, kinds)]
     with torch.no_grad():
         network.eval()(network.example())
     for hook in hooks:
         hook.remove()
-    return sum(counts)
+    return counts

@@ -13,8 +13,24 @@ CHANNEL_MULTIPLE = 8  # vector units and tensor cores work on whole blocks of ch
 
 
 def prune(network: Network, ratio: float) -> tuple[Network, dict[str, Kept]]:
-    """Return a copy without the channels of least magnitude, and the indices left in each tensor that shrank."""
+    """Return a copy without the channels of least magnitude, and the indices left in each tensor that shrank.
+
+    A channel that touches a weight without `requires_grad` stays, so frozen stages and a fixed head keep their shapes.
+    """
     student = copy.deepcopy(network).eval()
+    fixed = [name for name, weight in student.named_parameters() if not weight.requires_grad]
+    fixed_layers = {student.get_submodule(name.rpartition(".")[0]) for name in fixed}
+    student.requires_grad_()  # torch-pruning follows the graph of gradients
+    feature_nodes = set()
+
+    def run(_: Network, inputs: torch.Tensor) -> list[torch.Tensor]:
+        if student.head not in fixed_layers:
+            return [student(inputs)]
+        parts = getattr(student.backbone, "parts", lambda batch: [student.backbone(batch)])(inputs)
+        feature_nodes.update(part.grad_fn for part in parts)
+        return parts
+
+    _refuse_reshapes(torch_pruning.DependencyGraph().build_dependency(student, student.example(), run, verbose=False))
     scores: dict[torch.nn.Module, torch.Tensor] = {}
     pruner = torch_pruning.pruner.MetaPruner(
         student,
@@ -23,10 +39,13 @@ def prune(network: Network, ratio: float) -> tuple[Network, dict[str, Kept]]:
         pruning_ratio=ratio,
         round_to=CHANNEL_MULTIPLE,
         ignored_layers=[student.head],
+        forward_fn=run,
     )
     magnitude = torch_pruning.importance.MagnitudeImportance(p=2)
     for group in pruner.DG.get_all_groups(pruner.ignored_layers, pruner.root_module_types):
-        scores[group[0].dep.target.module] = magnitude(group)
+        nodes = [item.dep.target for item in group]
+        if not any(node.module in fixed_layers or node.grad_fn in feature_nodes for node in nodes):
+            scores[group[0].dep.target.module] = magnitude(group)
 
     # torch-pruning does not say which values it keeps. So each value is replaced by its own position, and the
     # positions that come through tell, for any kind of layer.
@@ -41,7 +60,19 @@ def prune(network: Network, ratio: float) -> tuple[Network, dict[str, Kept]]:
         tensor.data = whole[name].take(positions.to(whole[name].device))
         if tensor.shape != whole[name].shape:
             kept[name] = _axes(positions.numpy(), tuple(whole[name].shape))
+    for name in fixed:
+        student.get_parameter(name).requires_grad_(False)
     return student, kept
+
+
+def _refuse_reshapes(graph: torch_pruning.DependencyGraph) -> None:
+    """Around a loop of the graph, torch-pruning multiplies such indices until memory runs out."""
+    links = (link for node in graph.module2node.values() for link in node.dependencies)
+    mappings = [mapping for link in links for mapping in link.index_mapping if mapping is not None]
+    if any("Flatten" in type(mapping).__name__ for mapping in mappings):
+        raise NotImplementedError("it folds positions into channels")
+    if any(weight.ndim > 1 for weight, _ in graph.unwrapped_parameters):
+        raise NotImplementedError("it has weights outside its layers, such as tokens")
 
 
 def _axes(positions: np.ndarray, shape: tuple[int, ...]) -> Kept:

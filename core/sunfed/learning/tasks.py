@@ -14,14 +14,16 @@ from sunfed.learning.images import ImageFolder, ImageReader, class_folders
 from sunfed.task import TaskSettings, Workbench
 
 MLP = "mlp"
-DEFAULT_MODEL = "resnet18.tv_in1k"
-DEFAULT_IMAGE_PX = 128
+PAPER_MODEL = "resnet18.tv_in1k"
+FOLDER_MODEL = "vit_small_patch14_dinov2.lvd142m"
 TEST_EVERY = 5  # one sample in five is held out
 URBAN_SEED = 0  # a draw of centroids on which the best possible classifier scores 0.91
 
 
 def open_task(workbench: Workbench) -> Task:
     settings = workbench.task
+    if settings.name == "none":
+        raise InputError("task.name = 'none' has no data and no model: it only emulates energy. Choose another task")
     if settings.name == "digits":
         return _digits()
     if settings.name == "urban":
@@ -68,7 +70,8 @@ def _urban() -> Table:
 
 
 def _image_design(settings: TaskSettings) -> Design:
-    return Design(settings.model or DEFAULT_MODEL, image_px=settings.image_px or DEFAULT_IMAGE_PX)
+    default = PAPER_MODEL if settings.name == "cifar10" else FOLDER_MODEL
+    return Design(settings.model or default, image_px=settings.image_px)  # `create` settles a size that is not given
 
 
 class Folder(Task):

@@ -1,0 +1,103 @@
+"""Pretrained weights, by timm's name or from a folder. Only the coordinator loads them; nodes get its copy."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+import safetensors.torch
+import timm
+import torch
+from pydantic import ValidationError
+from torch import nn
+
+from sunfed.errors import InputError
+from sunfed.learning.backbones import Arguments, WordKey, choose_taps, in_registry, make, wrap
+from sunfed.learning.data import Design
+from sunfed.learning.tasks import PAPER_MODEL
+
+# Chosen on accuracy per joule. Other models take the size that they were trained at.
+IMAGE_PX = {"resnet18": 192, "vit_small_patch14_dinov2": 168}
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+_LAYOUT = f"Give a timm model's folder, with {CONFIG} and {WEIGHTS} as on huggingface.co/timm"
+
+
+class Pretrained(NamedTuple):
+    design: Design
+    backbone: nn.Module
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+class _Source(NamedTuple):
+    architecture: str
+    arguments: Arguments
+    config: dict[str, Any]  # timm's `pretrained_cfg`
+    weights: dict[str, torch.Tensor] | None = None
+
+
+def load(model: str, image_px: int | None, taps: bool) -> Pretrained:
+    """`model` is a name, or a folder's absolute path. The design that comes back names no path."""
+    source = _from_folder(Path(model)) if Path(model).is_absolute() else _by_name(model)
+    image_px = image_px or IMAGE_PX.get(source.architecture.partition(".")[0]) or source.config["input_size"][-1]
+    design = Design(source.architecture, source.arguments.model_dump_json(exclude_defaults=True), image_px)
+    overlay = None if source.weights is None else {"state_dict": dict(source.weights), "custom_load": False}
+    example = torch.zeros(1, 3, image_px, image_px)
+    try:
+        body = make(design, pretrained=True, pretrained_cfg_overlay=overlay)
+        with torch.no_grad():
+            body.eval()(example)
+    except Exception as error:  # timm, its hub client and that client's transport each have their own errors
+        offline = "" if overlay else ", and be online for its first download or give its folder"
+        raise InputError(
+            f"task.model = {model!r} could not be loaded at task.image_px = {image_px} ({str(error)[:300]}). "
+            f"Choose a model that has pretrained weights and takes this size{offline}"
+        ) from error
+    # timm would leave a missing tensor at its random start.
+    if source.weights is not None and (missing := body.state_dict().keys() - source.weights.keys()):
+        raise InputError(f"task.model: {Path(model) / WEIGHTS} lacks the tensor {min(missing)!r}. {_LAYOUT}")
+    arguments = choose_taps(body, example, source.arguments) if taps else source.arguments
+    design = design._replace(arguments=arguments.model_dump_json(exclude_defaults=True))
+    return Pretrained(design, wrap(body, arguments), tuple(source.config["mean"]), tuple(source.config["std"]))
+
+
+def _by_name(name: str) -> _Source:
+    if not in_registry(name):
+        raise InputError(
+            f"task.model = {name!r} is neither a folder nor in timm's registry. Give a name such as {PAPER_MODEL}"
+        )
+    return _Source(name, Arguments(), _registered_config(name))
+
+
+def _from_folder(folder: Path) -> _Source:
+    """Reads safetensors only: timm's own loader for folders would also unpickle."""
+    try:
+        config = json.loads((folder / CONFIG).read_bytes())
+        weights = safetensors.torch.load_file(folder / WEIGHTS)
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        raise InputError(f"task.model = '{folder}' cannot be read ({error}). {_LAYOUT}") from error
+    architecture = config.get("architecture") if isinstance(config, dict) else None
+    if not isinstance(architecture, str) or not in_registry(architecture):
+        raise InputError(
+            f"task.model: {folder / CONFIG} has architecture = {architecture!r}, "
+            f"which timm {timm.__version__} does not know. {_LAYOUT}"
+        )
+    given = config.get("model_args") or {}
+    try:
+        arguments = Arguments(
+            numbers={key: value for key, value in given.items() if key not in get_args(WordKey)},
+            words={key: value for key, value in given.items() if key in get_args(WordKey)},
+        )
+    except ValidationError as error:
+        key = error.errors()[0]["loc"][1]
+        raise InputError(
+            f"task.model: {folder / CONFIG} has model_args.{key} = {given[key]!r}, which nodes would refuse. "
+            "Remove it, or define the model in a task of your own"
+        ) from error
+    # Older exports keep the preprocessing at the top level.
+    return _Source(
+        architecture, arguments, _registered_config(architecture) | config.get("pretrained_cfg", config), weights
+    )
+
+
+def _registered_config(name: str) -> dict[str, Any]:
+    return (timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()).to_dict()
