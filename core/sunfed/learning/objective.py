@@ -1,0 +1,69 @@
+"""The loss and the update rule, for NumPy and torch alike. Equations are those of the energy-adaptive control paper.
+
+`xp` is either module. Classes lie along the last axis.
+"""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from sunfed.errors import InputError
+from sunfed.jobs import Train
+from sunfed.methods import Recipe
+
+TaskGradient = Callable[[ModuleType, Any, Any], Any]
+
+
+def softmax(xp: ModuleType, logits: Any) -> Any:
+    odds = xp.exp(logits - xp.amax(logits, axis=-1, keepdims=True))
+    return odds / odds.sum(axis=-1, keepdims=True)
+
+
+def cross_entropy_gradient(xp: ModuleType, logits: Any, one_hot: Any) -> Any:
+    return softmax(xp, logits) - one_hot
+
+
+def distillation_gradient(xp: ModuleType, student: Any, teacher: Any, temperature: float) -> Any:
+    """Of equation 5, KL(teacher || student) between softened logits. The paper has no factor of temperature squared."""
+    return (softmax(xp, student / temperature) - softmax(xp, teacher / temperature)) / temperature
+
+
+def logit_gradient(
+    xp: ModuleType,
+    logits: Any,
+    one_hot: Any,
+    adjustment: Any,
+    taught: Any | None,
+    recipe: Recipe,
+    task_gradient: TaskGradient = cross_entropy_gradient,
+) -> Any:
+    """Of equation 6, for each sample. Without a teacher's logits, it is the task's loss alone."""
+    gradient = task_gradient(xp, logits + adjustment, one_hot)
+    if taught is None:
+        return gradient
+    return gradient + recipe.distill_weight * distillation_gradient(xp, logits, taught, recipe.temperature)
+
+
+def logit_adjustment(job: Train, targets: np.ndarray, classes: int) -> np.ndarray:
+    """Return what training adds to the logits: the node's own class mix, which the weights then need not learn.
+
+    The counts never leave the node. The papers' recipe and fine-tuning under a fixed head add nothing.
+    """
+    adjusted = job.recipe.course == "staged" and not job.card.pretrained
+    return np.log1p(np.bincount(targets, minlength=classes) * adjusted).astype(np.float32)
+
+
+def descend(weight: Any, velocity: Any, gradient: Any, recipe: Recipe) -> None:
+    """One step of SGD with momentum, in place."""
+    velocity *= recipe.momentum
+    velocity += gradient
+    weight -= recipe.learning_rate * velocity
+
+
+def diverged(recipe: Recipe) -> InputError:
+    return InputError(
+        f"training reached NaN or infinity at recipe.learning_rate = {recipe.learning_rate}, so no update was made. "
+        "Lower the rate"
+    )
