@@ -29,9 +29,3 @@ def amend(state_dir: Path, change: Callable[[Orders], Orders]) -> None:
 def revoke(state_dir: Path, node: str) -> None:
     """Have the coordinator ignore a node, and take its statistics out of the model."""
     amend(state_dir, lambda orders: orders.changed(revoked=tuple(sorted({*orders.revoked, node}))))
-
-
-def reinstate(state_dir: Path, node: str) -> None:
-    """Admit a revoked name again, as a new node."""
-    if node in read(state_dir).revoked:
-        amend(state_dir, lambda orders: orders.changed(revoked=tuple(name for name in orders.revoked if name != node)))

@@ -26,10 +26,12 @@ def command(
 ) -> None:
     """Pause, resume or stop a trial, or roll its model back. It works while the coordinator is down too."""
     from sunfed.errors import InputError
+    from sunfed_cli.owner import become_owner
     from sunfed_coordinator import orders
     from sunfed_coordinator.adopted import load_state, state_folder
 
     folder = state_folder(fleet)
+    become_owner(folder)
     if order in _MODES:
         if number is not None:
             raise InputError(f"`{order.value}` takes no round. Leave out {number}.")

@@ -1,7 +1,7 @@
 """Decides which samples a node's statistics may cover next.
 
 An upload holds the statistics of all that the node has released, and replaces the one before, so nothing can count
-twice. Whoever has two uploads can subtract them. So any two differ in no samples or in many, and likewise in each class.
+twice. Whoever has two uploads can subtract them. So any two differ in no samples or in many, and so does each class.
 """
 
 from collections.abc import Callable, Iterator

@@ -35,7 +35,7 @@ def survey(shop: Workshop, job: Survey, shard: Shard | None) -> Stock:
     old = shop.ledger(digest)
     if (ledger := old.extended(data, rows, job.held_out)) is not old:
         digest = shop.write(ledger.pack()).digest
-    books = (b for b in job.stock.books if _is_intact(shop, b.releases, b.statistics and b.statistics.digest))
+    books = (b for b in job.stock.books if _is_intact(shop, b.releases, b.statistics.digest if b.statistics else None))
     stock = restock(shop, shard, digest, tuple(books), job.features)
     if stock.held_back != job.stock.held_back and stock.held_back:
         log.info("Held back until they have more new samples: %s", ", ".join(stock.held_back[:20]))
