@@ -1,8 +1,9 @@
 """State and history in SQLite. Writes gather in memory, and `commit` makes all of them durable or none."""
 
+import os
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,6 +11,7 @@ import msgpack
 
 from sunfed.errors import InputError
 from sunfed.records import Record
+from sunfed.units import HOUR_S
 
 VERSION = 1
 FILE_NAME = "store.sqlite"
@@ -21,6 +23,7 @@ BEGIN;
 CREATE TABLE state (owner TEXT, key TEXT, value BLOB, PRIMARY KEY (owner, key)) WITHOUT ROWID;
 CREATE TABLE history (kind TEXT, owner TEXT, at_s REAL, value BLOB);
 CREATE INDEX history_by_kind ON history (kind);
+CREATE INDEX history_by_owner ON history (kind, owner, at_s);
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
@@ -33,13 +36,11 @@ class Row(NamedTuple):
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, read_only: bool = False) -> None:
+        """A read-only store shows one instant, however long it is open and whatever a service commits meanwhile."""
         path = folder / FILE_NAME
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            self._db = sqlite3.connect(path)
-            self._db.execute("PRAGMA journal_mode = WAL")
-            self._db.execute("PRAGMA synchronous = FULL")  # a receipt promises that the update is on disk
+            self._db = _open_to_read(path) if read_only else _open_to_write(path)
             (version,) = self._db.execute("PRAGMA user_version").fetchone()
             if version == 0:
                 self._db.executescript(_SCHEMA)
@@ -56,18 +57,49 @@ class Store:
     def log(self, owner: str, at_s: float, record: Record) -> None:
         self._history.append(Row(owner, at_s, record))
 
-    def load(self, owner: str) -> dict[str, Any]:
+    def load(self, owner: str, prefix: str = "") -> dict[str, Any]:
         """Return each key's record as plain data, for its machine to validate."""
-        rows = self._db.execute("SELECT key, value FROM state WHERE owner = ?", (owner,))
-        saved = {key: msgpack.unpackb(value) for key, value in rows}
-        saved |= {key: record and record.model_dump() for key, record in self._state.get(owner, {}).items()}
+        query = "SELECT key, value FROM state WHERE owner = ?1 AND key >= ?2 AND key < ?2 || char(1114111)"
+        saved = {key: msgpack.unpackb(value) for key, value in self._db.execute(query, (owner, prefix))}
+        changes = self._state.get(owner, {}).items()
+        saved |= {key: record and record.model_dump() for key, record in changes if key.startswith(prefix)}
         return {key: value for key, value in saved.items() if value is not None}
+
+    def owners(self) -> list[str]:
+        """Those that have committed state."""
+        return [owner for (owner,) in self._db.execute("SELECT DISTINCT owner FROM state")]
 
     def history(self, kind: type[RecordT]) -> Iterator[Row]:
         """Yield the committed rows of one kind, oldest first."""
         query = "SELECT owner, at_s, value FROM history WHERE kind = ? ORDER BY rowid"
         for owner, at_s, value in self._db.execute(query, (kind.__name__,)):
             yield Row(owner, at_s, kind.model_validate(msgpack.unpackb(value)))
+
+    def newest(self, kind: type[Record], owner: str | None = None, most: int = -1) -> Iterator[Row]:
+        """Yield committed rows as plain data, which is several times faster than `history`, newest first."""
+        rest = "ORDER BY rowid DESC" if owner is None else "AND owner = ?2 ORDER BY at_s DESC, rowid DESC"
+        query = f"SELECT owner, at_s, value FROM history WHERE kind = ?1 {rest} LIMIT ?3"
+        for name, at_s, value in self._db.execute(query, (kind.__name__, owner, most)):
+            yield Row(name, at_s, msgpack.unpackb(value))
+
+    def spread(self, kind: type[Record], owner: str, most: int) -> list[Row]:
+        """Return up to `most` rows as plain data, oldest first, evenly spaced from the first to the last."""
+        query = "SELECT rowid FROM history WHERE kind = ? AND owner = ? ORDER BY at_s, rowid"
+        ids = self._db.execute(query, (kind.__name__, owner)).fetchall()
+        if len(ids) > most:
+            ids = [ids[index * (len(ids) - 1) // (most - 1)] for index in range(most)]
+        rows = (self._db.execute("SELECT at_s, value FROM history WHERE rowid = ?", id_).fetchone() for id_ in ids)
+        return [Row(owner, at_s, msgpack.unpackb(value)) for at_s, value in rows]
+
+    def prune(self, kinds: Iterable[type[Record]], owner: str, before_s: float, whole: int) -> None:
+        """Delete rows from before a time. Of each kind, keep the newest `whole`, and the last of each earlier hour."""
+        own = "FROM history WHERE kind = ?1 AND owner = ?2"
+        old = f"{own} AND at_s < (SELECT at_s {own} ORDER BY at_s DESC LIMIT 1 OFFSET ?3)"
+        hourly = f"SELECT max(rowid) {old} GROUP BY CAST(at_s / {HOUR_S} AS INTEGER)"
+        with self._db:
+            for kind in kinds:
+                self._db.execute(f"DELETE {own} AND at_s < ?3", (kind.__name__, owner, before_s))
+                self._db.execute(f"DELETE {old} AND rowid NOT IN ({hourly})", (kind.__name__, owner, whole - 1))
 
     @property
     def dirty(self) -> bool:
@@ -87,3 +119,20 @@ class Store:
 
     def close(self) -> None:
         self._db.close()
+
+
+def _open_to_write(path: Path) -> sqlite3.Connection:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    db = sqlite3.connect(path)
+    db.execute("PRAGMA journal_mode = WAL")
+    db.execute("PRAGMA synchronous = FULL")  # a receipt promises that the update is on disk
+    return db
+
+
+def _open_to_read(path: Path) -> sqlite3.Connection:
+    # A reader needs the log's files too. Where it cannot make them and no service has, the main file is all there is.
+    frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
+    db = sqlite3.connect(f"{path.absolute().as_uri()}?{'immutable=1' if frozen else 'mode=rw'}", uri=True)
+    db.execute("PRAGMA query_only = ON")  # unlike mode=ro, this removes the log's files when it is the last to close
+    db.execute("BEGIN")
+    return db
