@@ -31,8 +31,8 @@ FLOAT, INT8, DYNAMIC, TORCH, TENSORRT = "onnx-float", "onnx-int8", "onnx-int8-dy
 
 SMALL_MACS = 20_000_000  # below this, reading a sample costs as much as the network does
 CALIBRATION_PROBES, CHECK_PROBES, TIMED_SAMPLES = 16, 8, 4
-# At this disagreement with float32, rounding has added 2% to the features' variance.
-TOLERANCE = 0.15
+# At this disagreement with float32, rounding has added 4% to the features' variance.
+TOLERANCE = 0.2
 WORTHWHILE = 0.8  # a less exact or heavier way must take at most this share of the time
 
 

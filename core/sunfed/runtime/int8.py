@@ -9,6 +9,10 @@ from sunfed.runtime.arrays import batch_size, widened
 from sunfed.runtime.graph import Graph, floats
 from sunfed.runtime.sessions import INPUT, Session, saturates
 
+# Over the probes' 99.9th percentile, from the first site to the last. Early layers need fine steps, or they take the
+# rounding of a smooth picture for texture. Late ones answer real objects more strongly than they do probes.
+HEADROOM = (1.0, 2.5)
+
 Grid = tuple[np.ndarray, np.ndarray]  # the size of a step, and the step that stands for zero
 
 
@@ -160,9 +164,9 @@ def without_data(model: bytes, probes: np.ndarray, threads: int | None) -> bytes
 
     Ranges from a node's own classes would put a mark on its features that a head would take for the class.
     """
-    # Probes have harsher edges than photographs, and stir late layers less. Twice a high quantile suits both ends.
     thinned = [[it.ravel()[:: it.size // 20_000 | 1] for it in part] for part in activations(model, [probes], threads)]
-    ranges = np.array([2 * np.quantile(np.concatenate(parts), [0.001, 0.999]) for parts in zip(*thinned, strict=True)])
+    ranges = np.array([np.quantile(np.concatenate(parts), [0.001, 0.999]) for parts in zip(*thinned, strict=True)])
+    ranges *= np.linspace(*HEADROOM, len(ranges))[:, None]
     if INPUT in (names := sites(Graph(model))):
         ranges[names.index(INPUT)] = np.quantile(probes, [0.001, 0.999])  # black and white
     return static(model, widened(ranges), signed=False)
