@@ -66,7 +66,7 @@ def parse_overrides(assignments: Iterable[str]) -> Table:
 
 def validate(model: type[SettingsT], table: Table, source: Path, overrides: Table | None = None) -> SettingsT:
     """Check the table that was read from `source`, with `overrides` laid over it."""
-    typed = dict(_leaves(overrides or {}))
+    typed = dict(leaves(overrides or {}))
     context = {"folder": source.parent, "typed": list(typed.values())}
     try:
         return model.model_validate(merge(table, overrides or {}), context=context)
@@ -76,10 +76,10 @@ def validate(model: type[SettingsT], table: Table, source: Path, overrides: Tabl
         raise InputError(f"{origin}: {problem}") from error
 
 
-def _leaves(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
         if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{key}.")
+            yield from leaves(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
 

@@ -68,6 +68,7 @@ class ComputeSettings(Record):
         "auto", description="`auto` measures once which is fastest on this machine"
     )
     threads: int | None = Field(None, ge=1, le=1024, description="CPU threads for learning; unset, one for each core")
+    cache_mb: float = Field(2000, ge=0, description="Most disk that a node's cached features take")
 
 
 class Workbench(Record):

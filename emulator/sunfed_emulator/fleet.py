@@ -6,25 +6,27 @@ from functools import partial
 from pathlib import Path
 
 from sunfed.history import Round
-from sunfed.jobs import attempt
-from sunfed.learning.trainer import Trainer
 from sunfed.messages import COORDINATOR, Message
 from sunfed.records import Record
 from sunfed.store import Store
 from sunfed.task import Shard, Workbench
 from sunfed.units import DAY_S
 from sunfed_coordinator.course import RESTING
-from sunfed_coordinator.jobs import own_selector, run_job
+from sunfed_coordinator.jobs import own_selector
 from sunfed_coordinator.rounds import Coordinator
+from sunfed_emulator import snapshot
 from sunfed_emulator.clock import VirtualClock
 from sunfed_emulator.devices import Device
 from sunfed_emulator.scenario import Scenario
+from sunfed_emulator.snapshot import Snapshot
 from sunfed_emulator.stations import NodeStation, Station, World
 from sunfed_emulator.storage import BufferedBlobs
 from sunfed_emulator.transport import Transport
+from sunfed_emulator.workroom import Workroom
 
-COMMIT_EVERY_S = 20.0  # of real time
-COMMIT_EVERY_BYTES = 256 << 20
+SAVE_EVERY_S = 10.0  # of real time, as a round closes: then little is under way that a resumed run would repeat
+BUFFER_BYTES = 256 << 20
+CITY_TOGETHER_S = 10.0  # ECA-FL gives computation no time and rounds no deadline, so waiting changes nothing
 
 
 class Totals(Record):
@@ -37,78 +39,84 @@ class Totals(Record):
 
 
 class Fleet:
+    """If the folder holds an unfinished run, the fleet goes on from the last round that was saved."""
+
     def __init__(self, scenario: Scenario, devices: list[Device], folder: Path, transport: Transport) -> None:
         self.scenario, self.devices, self._transport = scenario, devices, transport
         self.clock, self.store, self._blobs = VirtualClock(), Store(folder), BufferedBlobs(folder / "blobs")
         self.latest: Round | None = None
+        self._round_closed = False
         self._began_cpu_s = time.process_time()
+        if saved := self.store.load(snapshot.OWNER).get(snapshot.KEY):
+            last = Snapshot.model_validate(saved)
+            last.restore(devices)
+            self.clock.now_s, self._began_cpu_s = last.now_s, self._began_cpu_s - last.cpu_s
         bench = Workbench(task=scenario.task, compute=scenario.compute, seed=scenario.seed, folder=str(folder / "work"))
-        self._trainer = Trainer(bench, self._blobs)
+        workroom = Workroom(bench, self._blobs, self.clock, CITY_TOGETHER_S if scenario.city else 0.0)
         world = World(self.clock, self.store, self._blobs, self._send, self._observe)
         trial = scenario.changed(round=scenario.round.changed(first_nodes=len(devices)))
-        self.coordinator = Coordinator(trial, {}, own_selector(trial))
-        self._hub = Station(COORDINATOR, world, self._coordinator_work)
+        self.coordinator = Coordinator(trial, self.store.load(COORDINATOR), own_selector(trial))
+        self._hub = Station(COORDINATOR, world, partial(workroom.do, None))
         self._hub.boot(self.coordinator)
+        works = (partial(workroom.do, Shard(index=index, of=len(devices))) for index in range(len(devices)))
         self._nodes = {
-            device.name: NodeStation(
-                device, scenario.budget, scenario.serving, world, partial(self._work, Shard(index=i, of=len(devices)))
-            )
-            for i, device in enumerate(devices)
+            device.name: NodeStation(device, scenario.budget, scenario.serving, world, work)
+            for device, work in zip(devices, works, strict=True)
         }
 
     def run(self, progress: Callable[[float, Round | None], None]) -> None:
         """Run to the last day or round. `progress` is told the share done, and the latest round."""
         end_s, rounds = self.scenario.days * DAY_S, self.scenario.rounds
-        committed_s = shown_s = time.monotonic()
+        saved_s = shown_s = time.monotonic()
         while not self._is_over() and self.clock.step(end_s):
-            if (real_s := time.monotonic()) - shown_s > 0.1:
-                shown_s = real_s
-                progress(
-                    max(self.clock.now_s / end_s, self.coordinator.state.round / rounds if rounds else 0), self.latest
-                )
-                if real_s - committed_s > COMMIT_EVERY_S or self._blobs.buffered_bytes > COMMIT_EVERY_BYTES:
-                    self._commit()
-                    committed_s = time.monotonic()
-        for device in self.devices:
-            device.supply.advance(self.clock.now_s)
-        self._commit()
+            real_s = time.monotonic()
+            if self._round_closed and real_s - saved_s > SAVE_EVERY_S:
+                self._save(self._blobs_in_use())
+                saved_s = time.monotonic()
+            elif self._blobs.buffered_bytes > BUFFER_BYTES:
+                self._blobs.flush(self._blobs_in_use())
+            self._round_closed = False
+            if real_s - shown_s > 0.1:
+                shown_s, by_rounds = real_s, self.coordinator.state.round / rounds if rounds else 0
+                progress(max(self.clock.now_s / end_s, by_rounds), self.latest)
+        self._save(self.coordinator.blobs_in_use())  # the nodes' copies have no further use
         progress(1.0, self.latest)
-
-    def _is_over(self) -> bool:
-        """An emulated fleet gains no data, so a run that counts rounds also ends when its course comes to rest."""
-        return self.coordinator.finished or bool(self.scenario.rounds and self.coordinator.waiting_for == RESTING)
 
     def totals(self) -> Totals:
         return Totals(
             cpu_s=time.process_time() - self._began_cpu_s,
             learning_energy_j=sum(device.supply.learning_j for device in self.devices),
-            bytes_up=round(sum(device.wire.bytes["up"] for device in self.devices)),
-            bytes_down=round(sum(device.wire.bytes["down"] for device in self.devices)),
+            bytes_up=round(sum(device.wire.bytes_up for device in self.devices)),
+            bytes_down=round(sum(device.wire.bytes_down for device in self.devices)),
         )
 
-    def _work(self, shard: Shard | None, job: Record, share: float = 1.0) -> Record:
-        return attempt(self._trainer.run, job, shard, None if share >= 1 else lambda done: done >= share)
-
-    def _coordinator_work(self, job: Record, _share: float) -> Record:
-        return run_job(self._blobs, partial(self._work, None), job)
+    def _is_over(self) -> bool:
+        """An emulated fleet gains no data, so a run that counts rounds also ends when its course comes to rest."""
+        return bool(self.scenario.rounds) and (self.coordinator.finished or self.coordinator.waiting_for == RESTING)
 
     def _send(self, sender: str, receiver: str, message: Message, payload: bytes) -> None:
-        way, station = ("down", self._nodes[receiver]) if sender == COORDINATOR else ("up", self._nodes[sender])
-        turn = station.node.state.turn
-        arrival_s, energy_j = station.device.wire.carry(way, message, len(payload), turn, self.clock.now_s)
+        down = sender == COORDINATOR
+        station = self._nodes[receiver if down else sender]
+        carry = station.device.wire.down if down else station.device.wire.up
+        arrival_s, energy_j = carry(message, len(payload), station.node.state.turn, self.clock.now_s)
         station.spend(energy_j)
         self._transport.send(sender, receiver, payload)
-        target = station if way == "down" else self._hub
+        target = station if down else self._hub
         self.clock.at(arrival_s, lambda: target.receive(sender, self._transport.collect(sender, receiver)))
 
     def _observe(self, row: Record) -> None:
         if isinstance(row, Round):
-            self.latest = row
+            self.latest, self._round_closed = row, True
             self.store.log(COORDINATOR, self.clock.now_s, self.totals())
 
-    def _commit(self) -> None:
+    def _blobs_in_use(self) -> set[str]:
         stations = (self._hub, *self._nodes.values())
-        in_use = set().union(*(station.machine.blobs_in_use() for station in stations if station.machine))
+        return set().union(*(station.machine.blobs_in_use() for station in stations if station.machine))
+
+    def _save(self, in_use: set[str]) -> None:
+        for device in self.devices:
+            device.supply.advance(self.clock.now_s)
         self._blobs.flush(in_use)
+        self.store.save(snapshot.OWNER, snapshot.KEY, Snapshot.of(self.devices, self.clock.now_s, self.totals().cpu_s))
         self.store.commit()
         self._blobs.sweep(in_use)

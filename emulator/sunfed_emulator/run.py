@@ -3,53 +3,93 @@
 import json
 import shutil
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import safetensors.numpy
 import tomli_w
+from filelock import FileLock, Timeout
 
 from sunfed import tensors
+from sunfed.blobs import write_atomically
 from sunfed.errors import InputError
 from sunfed.history import Round
-from sunfed.store import FILE_NAME
+from sunfed.settings import leaves, read_toml
 from sunfed_coordinator.adopted import load_adopted, load_state
-from sunfed_coordinator.report import page, tables
+from sunfed_coordinator.report import tables
 from sunfed_emulator import summary
 from sunfed_emulator.devices import build_devices
 from sunfed_emulator.fleet import Fleet, Totals
 from sunfed_emulator.scenario import Scenario
 from sunfed_emulator.transport import open_transport
 
-FORMAT_VERSION = 1  # of the settings, the summary and the model file in a run's folder
+FORMAT_VERSION = 1  # of the summary and the model file in a run's folder
+SETTINGS, SUMMARY, LOCK = "settings.toml", "summary.json", ".lock"
 
 # It is told the share of the run that is done, and the latest round.
 Progress = Callable[[float, Round | None], None]
 
 
-def emulate(scenario: Scenario, folder: Path, progress: Progress = lambda *_: None) -> dict[str, Any]:
-    """Run a scenario into `folder`, which must be new or empty, and return its summary."""
-    began_s = time.perf_counter()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        kind = "a run" if (folder / FILE_NAME).exists() else "other files"
-        raise InputError(f"{folder} already holds {kind}. Give --out a new or empty folder.")
-    existed, began_cpu_s = folder.exists(), time.process_time()
-    try:
-        _write_settings(scenario, folder)
-        facts = {"version": FORMAT_VERSION} | (_energy_only if scenario.task.name == "none" else _learn)(
-            scenario, folder, progress
-        )
-    except InputError:
-        if not _has_learnt(folder):  # the corrected command should find --out as it was
-            shutil.rmtree(folder, ignore_errors=True)
-            if existed:
-                folder.mkdir(exist_ok=True)
-        raise
-    facts |= {"wall_s": round(time.perf_counter() - began_s, 3), "cpu_s": round(time.process_time() - began_cpu_s, 3)}
-    (folder / "summary.json").write_text(json.dumps(facts, indent=2) + "\n", encoding="utf-8")
+def emulate(
+    scenario: Scenario, folder: Path, progress: Progress = lambda *_: None, report: bool = True
+) -> dict[str, Any]:
+    """Run a scenario into `folder`, and return its summary. A run that the folder already holds goes on, or is done."""
+    began_s, began_cpu_s, existed = time.perf_counter(), time.process_time(), folder.exists()
+    with _claim(scenario, folder):
+        if (folder / SUMMARY).exists():
+            return json.loads((folder / SUMMARY).read_bytes())
+        try:
+            if scenario.task.name == "none":
+                facts = _energy_only(scenario, folder, progress)
+            else:
+                facts = _learn(scenario, folder, progress, report)
+        except InputError:
+            if not _has_learnt(folder):  # the corrected command should find --out as it was
+                shutil.rmtree(folder, ignore_errors=True)
+                if existed:
+                    folder.mkdir(exist_ok=True)
+            raise
+        cpu_s = max(facts.get("cpu_s", 0), time.process_time() - began_cpu_s)  # a resumed run counts all its parts
+        facts = {
+            "version": FORMAT_VERSION,
+            **facts,
+            "wall_s": round(time.perf_counter() - began_s, 3),
+            "cpu_s": round(cpu_s, 3),
+        }
+        write_atomically(folder / SUMMARY, f"{json.dumps(facts, indent=2)}\n".encode())
     return facts
+
+
+@contextmanager
+def _claim(scenario: Scenario, folder: Path) -> Iterator[None]:
+    """Take a new or empty folder, or one with this very run in it. Any other is left as it is."""
+    path, table = folder / SETTINGS, scenario.model_dump(mode="json", exclude_none=True)
+    if folder.exists() and (not folder.is_dir() or (not path.exists() and _has_files(folder))):
+        raise InputError(f"{folder} already holds other files. Give --out a new or empty folder.")
+    with ExitStack() as held:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(folder / LOCK, timeout=0))
+            if not path.exists():
+                write_atomically(path, tomli_w.dumps(table).encode())
+        except Timeout as error:
+            raise InputError(f"Another run is under way in {folder}. Wait for it, or give another --out.") from error
+        except OSError as error:
+            raise InputError(f"{folder}: {error.strerror}. Give --out a folder that you can write to.") from error
+        old, new = dict(leaves(read_toml(path))), dict(leaves(table))
+        for key in sorted(old.keys() | new.keys(), key=lambda key: (key != "method", key)):
+            if old.get(key) != new.get(key):
+                raise InputError(
+                    f"{folder} holds a different run: its {key} is {old.get(key)!r}, not {new.get(key)!r}. "
+                    "Give --out a new folder."
+                )
+        yield
+
+
+def _has_files(folder: Path) -> bool:
+    return any(not path.name.startswith((LOCK, f".{SETTINGS}")) for path in folder.iterdir())
 
 
 def _energy_only(scenario: Scenario, folder: Path, progress: Progress) -> dict[str, Any]:
@@ -58,7 +98,7 @@ def _energy_only(scenario: Scenario, folder: Path, progress: Progress) -> dict[s
     return energy_only.run(scenario, folder, progress)
 
 
-def _learn(scenario: Scenario, folder: Path, progress: Progress) -> dict[str, Any]:
+def _learn(scenario: Scenario, folder: Path, progress: Progress, report: bool) -> dict[str, Any]:
     devices = build_devices(scenario)
     with open_transport(scenario.transport, [device.name for device in devices]) as transport:
         fleet = Fleet(scenario, devices, folder, transport)
@@ -66,7 +106,10 @@ def _learn(scenario: Scenario, folder: Path, progress: Progress) -> dict[str, An
             fleet.run(progress)
             facts = summary.summarise(fleet)
             tables.write_tables(fleet.store, folder, [row.record for row in fleet.store.history(Totals)])
-            page.write_page(fleet.store, folder / "report.html", summary.describe(facts), summary.caveats(facts))
+            if report:
+                from sunfed_coordinator.report import page
+
+                page.write_page(fleet.store, folder / "report.html", summary.describe(facts), summary.caveats(facts))
     if _has_learnt(folder):
         _write_model(folder)
     shutil.rmtree(folder / "work", ignore_errors=True)  # caches, which only a run under way has a use for
@@ -76,15 +119,6 @@ def _learn(scenario: Scenario, folder: Path, progress: Progress) -> dict[str, An
 def _has_learnt(folder: Path) -> bool:
     progress = load_state(folder).progress
     return bool(progress and progress.adopted and progress.adopted.round)
-
-
-def _write_settings(scenario: Scenario, folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        text = tomli_w.dumps(scenario.model_dump(mode="json", exclude_none=True))
-        (folder / "settings.toml").write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"{folder}: {error.strerror}. Give --out a folder that you can write to.") from error
 
 
 def _write_model(folder: Path) -> None:

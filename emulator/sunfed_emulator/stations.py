@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from sunfed.blobs import Blobs
-from sunfed.errors import InputError
 from sunfed.host import Host, Ports
-from sunfed.jobs import Cost, Failed
+from sunfed.jobs import Cost
 from sunfed.machine import Connected, Done, Machine, Run
 from sunfed.messages import Message
 from sunfed.records import Record
@@ -21,8 +20,8 @@ from sunfed_emulator.clock import Alarm, VirtualClock
 from sunfed_emulator.devices import Device
 from sunfed_emulator.storage import MemoryInbox
 
-# Does a job for real, up to the given share of it.
-Work = Callable[[Record, float], Record]
+# Does a job for real, up to the given share of it, and delivers its result.
+Work = Callable[[Record, float, Callable[[Record], None]], None]
 
 _FREE = Cost(energy_j=0, time_s=0)
 
@@ -49,7 +48,7 @@ class Station:
         self.name, self._world, self._work = name, world, work
         self._clock = world.clock
         inbox, send = MemoryInbox(world.blobs), partial(world.send, name)
-        self._ports = Ports(world.store, world.blobs, inbox, self, send, self._suspend, lambda: None, world.observe)
+        self._ports = Ports(world.store, world.blobs, inbox, self, send, self._suspend, lambda: True, world.observe)
         self._alarm = Alarm(world.clock, self._ring)
         self._host: Host | None = None
         self._job: _Job | None = None
@@ -90,9 +89,10 @@ class Station:
         host = self._running()
         if host and job is self._job:
             self._idle()
-            result = self._work(job.run.job, share)
-            if isinstance(result, Failed):
-                raise InputError(result.reason) if result.cause == "input" else RuntimeError(result.reason)
+            self._work(job.run.job, share, partial(self._deliver, host))
+
+    def _deliver(self, host: Host, result: Record) -> None:
+        if host is self._running():
             host.handle(Done(result), self._clock.now_s)
             self._alarm.set(host.wake_at_s())
 
@@ -108,6 +108,8 @@ class NodeStation(Station):
         self.device, self._supply = device, device.supply
         self._setup = NodeSetup(device.name, budget, device.profile, device.wire.radio, serves)
         self._power_on()
+        if self._supply.asleep:  # a run that resumes
+            self._clock.at(self._clock.now_s + SAMPLE_S, self._wake)
 
     def spend(self, energy_j: float) -> None:
         if energy_j and self._running():
@@ -133,6 +135,8 @@ class NodeStation(Station):
         if host := self._running():
             host.handle(Connected(), self._clock.now_s)
             self._alarm.set(host.wake_at_s())
+        elif self._supply.asleep:
+            self._clock.at(self._clock.now_s + SAMPLE_S, self._wake)
 
     def _await_charge(self) -> None:
         self._supply.advance(self._clock.now_s)

@@ -14,7 +14,10 @@ def command(
     scenario: Annotated[
         str, typer.Argument(help="A TOML file, or demo, solar-cifar10, smart-city or energy-year.")
     ] = "demo",
-    out: Annotated[Path | None, typer.Option(help="A new folder for the results.  [default: runs/SCENARIO-N]")] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(help="A folder for the results; an unfinished run in it goes on.  [default: runs/SCENARIO-N]"),
+    ] = None,
     overrides: Overrides = None,
 ) -> None:
     """Run a fleet in virtual time, with real training."""
@@ -39,7 +42,13 @@ def command(
             accuracy = f", accuracy {latest.accuracy:.1%}" if latest and latest.accuracy is not None else ""
             bar.update(task, completed=share, description=f"Round {latest.number if latest else 0}{accuracy}")
 
-        facts = run.emulate(settings, folder, show)
+        try:
+            facts = run.emulate(settings, folder, show)
+        except KeyboardInterrupt:
+            console.print(
+                f"Interrupted. To go on, run the same command with --out {folder}", markup=False, soft_wrap=True
+            )
+            raise
     _print_results(facts, folder)
 
 

@@ -1,5 +1,7 @@
 """Runs a worker's jobs. Modules that need torch are imported by the first job that does."""
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 
 from sunfed import tensors
@@ -9,6 +11,7 @@ from sunfed.errors import InputError, PeerError
 from sunfed.jobs import (
     Applied,
     Apply,
+    Card,
     Check,
     Create,
     Created,
@@ -21,9 +24,11 @@ from sunfed.jobs import (
     WorkerJob,
     WorkerResult,
 )
-from sunfed.learning import scoring, stocktaking
+from sunfed.learning import scoring, small, stocktaking
 from sunfed.learning.data import Split
 from sunfed.learning.features import Stop
+from sunfed.learning.schedule import Outcome
+from sunfed.learning.tasks import MLP
 from sunfed.learning.workshop import Workshop
 from sunfed.task import Shard, Workbench
 
@@ -42,12 +47,9 @@ class Trainer:
         Between steps, `stop` is told the share of them that is done. If it says True, the work so far is returned.
         Raises InputError for a fault in local settings or files, and PeerError for one in what was received.
         """
-        shop, task = self.shop, self.shop.bench.task.name
-        if not isinstance(job, Survey | Create | Apply) and job.card.task != task:
-            raise InputError(
-                f"task.name = {task!r}, but the fleet's model is for {job.card.task!r}. "
-                "Give the coordinator and its nodes the same task"
-            )
+        shop = self.shop
+        if not isinstance(job, Survey | Create | Apply):
+            self._check(job.card)
         match job:
             case Survey():
                 if shard is None:  # a node's own folder may have changed since it was listed
@@ -58,7 +60,7 @@ class Trainer:
             case Apply():
                 return self._apply(job)
             case Train():
-                return self._train(job, shard, stop)
+                return next(self.train([(job, shard, stop)]))
             case Gather():
                 return stocktaking.gather(shop, job, shard, stop)
             case Descend():
@@ -68,10 +70,22 @@ class Trainer:
             case Evaluate():
                 return scoring.evaluate(shop, job)
 
-    def _create(self, job: Create) -> Created:
-        from sunfed.learning.creation import create
+    def train(self, orders: Sequence[tuple[Train, Shard | None, Stop]]) -> Iterator[Worked]:
+        """Small models train side by side, with the results that they would have had one by one."""
+        if all(job.card.architecture == MLP for job, _, _ in orders):
+            items = [self._item(*order) for order in orders]
+            yield from map(self._worked, items, small.train_many(items))
+            return
+        for order in orders:
+            item = self._item(*order)
+            yield self._worked(item, self.shop.engine.train(*item))
 
+    def _create(self, job: Create) -> Created:
         shop = self.shop
+        if shop.task.design.architecture == MLP:
+            from sunfed.learning.small import create
+        else:
+            from sunfed.learning.creation import create
         present = [split for split in SPLITS if shop.task.has(split)]
         classes = sorted({name for split in present for name in shop.dataset(split).classes})
         card, model = create(shop.bench.task.name, shop.task.design, classes, job.recipe, shop.bench.seed)
@@ -89,17 +103,29 @@ class Trainer:
             raise PeerError(f"the patched model has the fingerprint {found[:12]}, not {job.model[:12]}")
         return Applied(weights=self.shop.write(model))
 
-    def _train(self, job: Train, shard: Shard | None, stop: Stop) -> Worked:
+    def _item(self, job: Train, shard: Shard | None, stop: Stop) -> small.Item:
         shop = self.shop
+        self._check(job.card)
         model = shop.model(job.weights) | (shop.model(job.head) if job.head else {})
         rows = shop.samples(shard, job.stock.ledger).training().rows if job.stock.ledger else shop.rows(shard)
         if job.max_samples:
             rows = np.sort(np.random.default_rng(job.seed).permutation(rows)[: job.max_samples])
-        after, kept, samples = shop.engine.train(job, model, shop.dataset("train"), rows, stop)
+        checkpoint = shop.folder / f"checkpoint-{shard.index if shard else 0}"
+        return small.Item(job, model, shop.dataset("train"), rows, stop, checkpoint)
+
+    def _worked(self, item: small.Item, outcome: Outcome) -> Worked:
+        shop, job, (after, kept, samples) = self.shop, item.job, outcome
         owed = shop.read(job.residual) if job.residual else {}
-        update, residual = make_update(model, after, kept, job.config.int8, owed)
+        update, residual = make_update(item.model, after, kept, job.config.int8, owed)
         return Worked(
             update=shop.write(update),
             samples=min(samples, job.stock.samples or samples),  # its folder may have grown since the offer
             residual=shop.write(residual) if residual else None,
         )
+
+    def _check(self, card: Card) -> None:
+        if card.task != (task := self.shop.bench.task.name):
+            raise InputError(
+                f"task.name = {task!r}, but the fleet's model is for {card.task!r}. "
+                "Give the coordinator and its nodes the same task"
+            )

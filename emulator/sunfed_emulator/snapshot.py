@@ -1,0 +1,36 @@
+"""The emulated hardware at one instant. With the machines' own saved state, it lets a run go on from there."""
+
+from typing import Any
+
+from sunfed.records import Record
+from sunfed_emulator.devices import Device
+
+OWNER, KEY = "@emulator", "snapshot"
+
+Figures = dict[str, bool | int | float | tuple[float, ...]]
+
+
+class Snapshot(Record):
+    now_s: float
+    cpu_s: float
+    devices: tuple[tuple[Figures, Figures, Figures], ...]
+
+    @classmethod
+    def of(cls, devices: list[Device], now_s: float, cpu_s: float) -> "Snapshot":
+        figures = tuple(tuple(map(_figures, _parts(device))) for device in devices)
+        return cls.model_construct(now_s=now_s, cpu_s=cpu_s, devices=figures)  # type: ignore[arg-type]
+
+    def restore(self, devices: list[Device]) -> None:
+        for device, saved in zip(devices, self.devices, strict=True):
+            for part, figures in zip(_parts(device), saved, strict=True):
+                vars(part).update(figures)
+            device.supply.work_w = 0.0  # a job that was running starts again
+
+
+def _parts(device: Device) -> tuple[Any, ...]:
+    return device.supply, device.supply.battery, device.wire
+
+
+def _figures(part: Any) -> Figures:
+    """All that changes in a part is numbers; the rest is built again from the scenario."""
+    return {name: value for name, value in vars(part).items() if type(value) in (bool, int, float, tuple)}
