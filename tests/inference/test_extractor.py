@@ -107,9 +107,17 @@ def test_a_backbone_that_tracing_gets_wrong_runs_in_torch(extractor, table):
             return Network(ByRow(), (6,), 1), type("Feed", (), {"mode": Mode("cpu")})
 
     own, job = extractor(engine=OwnEngine()), (table.card.changed(architecture="own", features=6), "g", dict)
-    found = np.concatenate([part for _, part in own.features(*job, table.data, table.rows)])
-    assert np.array_equal(found, 2 * table.inputs)
+    assert np.array_equal(own.ready(*job).forward(table.inputs), 2 * table.inputs)
     assert own.ranges(*job, table.data, table.rows).shape == (0, 2)
+
+
+def test_a_backbone_that_changes_in_every_round_gets_no_engine(pictures, extractor, tmp_path):
+    it = pictures()
+    card = it.card.changed(taps=False)
+    assert not card.has_generations
+    found = np.concatenate([part for _, part in extractor().features(card, *it.job[1:], it.data, it.rows)])
+    assert disagreement(found, it.features) < 1e-4
+    assert not list(tmp_path.iterdir())
 
 
 def test_unreadable_and_non_finite_samples_are_left_out(pictures, table, extractor, tmp_path):

@@ -34,6 +34,7 @@ def test_tables_as_people_save_them(text):
     ("text", "message"),
     [
         ("1,2,x,5\n", "column 3 is 'x'"),
+        ("#DIV/0!,2,3,5\n", "column 1 is '#DIV/0!'"),
         ("1,2,,5\n", "column 3 is ''"),
         ("1,2,nan,5\n", "column 3 is 'nan'"),
         ("1,2,1e39,5\n", "column 3 is '1e39'"),

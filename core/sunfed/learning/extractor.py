@@ -70,8 +70,15 @@ class Extractor:
         self, card: Card, generation: str, backbone: Callable[[], Tensors], data: Dataset, rows: np.ndarray
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield the rows of each batch that could be read, and their features."""
+        forward = None
         for read, inputs in _batches(card, data, rows):
-            features = self.ready(card, generation, backbone, inputs[:EXAMPLES]).forward(inputs)
+            if forward is None and (card.has_generations or card.architecture == MLP):
+                forward = self.ready(card, generation, backbone, inputs[:EXAMPLES]).forward
+            elif forward is None:  # the backbone changes in every round, so an engine would not repay its building
+                from sunfed.learning.forwards import TORCH, Forwards
+
+                forward = Forwards(card, backbone, self.engine, self.settings, self.folder).open(TORCH)
+            features = forward(inputs)
             # One such row would spoil the whole fleet's statistics.
             if not (finite := np.isfinite(features).all(axis=1)).all():
                 log.warning("Skipping %d samples whose features are not finite. Check their values", (~finite).sum())

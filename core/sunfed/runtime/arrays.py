@@ -1,13 +1,26 @@
-"""Measures of batches and activations. NumPy alone, so that a perceptron needs no ONNX library."""
+"""Measures of batches and activations. Apart from the rest, so that a perceptron needs no ONNX library."""
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from functools import cache
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 BATCH_VALUES = 1 << 18  # of input: enough to hide overhead, while activations still fit the processor's cache
 
 Forward = Callable[[np.ndarray], np.ndarray]
+
+
+def one_blas_thread() -> AbstractContextManager:
+    """For small products between batches. Idle BLAS threads spin, which would double a pass's CPU seconds."""
+    return _pools().limit(limits=1, user_api="blas")
+
+
+@cache
+def _pools() -> ThreadpoolController:
+    return ThreadpoolController()
 
 
 def batch_size(sample_shape: tuple[int, ...]) -> int:

@@ -15,7 +15,7 @@ from sunfed.errors import InputError
 from sunfed.learning.data import Inputs
 from sunfed.learning.images import decode
 from sunfed.learning.preprocessing import preprocess
-from sunfed.runtime.arrays import Forward, batch_size
+from sunfed.runtime.arrays import Forward, batch_size, one_blas_thread
 from sunfed.runtime.predictions import IMAGE_SUFFIXES, TABLE_SUFFIXES, Prediction
 from sunfed.runtime.probes import probe_images
 from sunfed.runtime.tables import read_rows
@@ -40,8 +40,9 @@ class Intake(NamedTuple):
         if not self.mean:
             return np.asarray(samples, np.float32)
         batch = np.empty((len(samples), *self.shape), np.float32)
-        for at, pixels in enumerate(samples):  # one at a time: sizes differ, and each stays in the processor's cache
-            batch[at] = preprocess(pixels[None], self.shape[-1], self.mean, self.std)[0].transpose(2, 0, 1)
+        with one_blas_thread():
+            for at, pixels in enumerate(samples):  # singly: sizes differ, and each stays in the processor's cache
+                batch[at] = preprocess(pixels[None], self.shape[-1], self.mean, self.std)[0].transpose(2, 0, 1)
         return batch
 
     def probes(self, count: int, seed: int) -> np.ndarray:
@@ -54,7 +55,8 @@ class Intake(NamedTuple):
         samples = self.read(items)
         while batch := list(islice(samples, min(batch_size(self.shape), MAX_BATCH))):
             good = [values for _, values in batch if values is not None]
-            scores = iter(logits(self.inputs(good)) if good else ())
+            with one_blas_thread():
+                scores = iter(logits(self.inputs(good)) if good else ())
             for place, values in batch:
                 yield place if values is None else _verdict(place, next(scores), labels)
 

@@ -15,6 +15,7 @@ MAX_LINE_CHARS = 1 << 24
 FLOAT32_MAX = 3.4e38
 
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_REMARK = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?]|#+[,;\t])")  # a spreadsheet's errors start alike
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
@@ -32,7 +33,7 @@ def _lines(file: TextIO, first: int = 1) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS), ""), 1):
         if "\0" in line or len(line) == MAX_LINE_CHARS:
             raise InputError(f"line {number} is not a row of text. Save the table as CSV in UTF-8")
-        if number >= first and not line.lstrip().startswith("#"):
+        if number >= first and not _REMARK.match(line):
             yield number, line.replace("\N{MINUS SIGN}", "-").rstrip()
 
 
