@@ -11,6 +11,7 @@ from sunfed.blobs import Blobs
 from sunfed.errors import PeerError
 from sunfed.machine import (
     Action,
+    Damaged,
     Event,
     Fetch,
     Fetched,
@@ -25,7 +26,7 @@ from sunfed.machine import (
     Suspend,
     Tick,
 )
-from sunfed.messages import CHUNK_BYTES, Chunk, Message, Want
+from sunfed.messages import CHUNK_BYTES, Chunk, Invitation, Message, Receipt, Update, Want
 from sunfed.records import Record
 from sunfed.store import Store
 from sunfed.transfer import Inbox, Transfers
@@ -49,7 +50,7 @@ class Ports:
     jobs: Jobs
     send: Callable[[str, Message, bytes], None]  # a peer, and the message with its encoding
     suspend: Callable[[float], None]
-    commit: Callable[[], None]  # called before anything leaves
+    commit: Callable[[], bool]  # called before anything leaves; says whether all that was saved is now on disk
     observe: Callable[[Record], None]  # sees each row of history
 
 
@@ -64,7 +65,9 @@ class Host:
         return min(self.machine.wake_at_s(), self._transfers.wake_at_s())
 
     def tick(self, now_s: float) -> None:
-        self._perform([*self._transfers.tick(now_s), *self.machine.handle(Tick(), now_s)], now_s)
+        if actions := self._transfers.tick(now_s):
+            self._perform(actions, now_s)
+        self.handle(Tick(), now_s)
 
     def handle(self, event: Event, now_s: float) -> None:
         self._perform(self.machine.handle(event, now_s), now_s)
@@ -89,9 +92,12 @@ class Host:
         try:
             data = self._ports.blobs.read(want.digest, want.offset, CHUNK_BYTES)
         except FileNotFoundError:
-            return  # a late request, for a round that has closed
+            data = b""
         if data:
             self._send(peer, Chunk(digest=want.digest, offset=want.offset, data=data), now_s)
+        else:
+            logger.error("%s asked for blob %s, which is missing or cut short here", peer, want.digest[:12])
+            self.handle(Damaged(self.name, want.digest), now_s)
 
     def _send(self, peer: str, message: Message, now_s: float) -> None:
         payload = messages.encode(message)
@@ -102,7 +108,7 @@ class Host:
         if actions := self.machine.carried(len(payload), now_s):
             self._perform(actions, now_s)
 
-    def _perform(self, actions: Iterable[Action | Fetched], now_s: float) -> None:
+    def _perform(self, actions: Iterable[Action | Fetched | Damaged], now_s: float) -> None:
         ports, queue = self._ports, deque(actions)
         outward: list[Send | Run | Stop | Suspend] = []
         while queue:
@@ -114,18 +120,24 @@ class Host:
                     ports.observe(record)
                 case Fetch(peer, blobs):
                     queue += self._transfers.fetch(peer, blobs, now_s)
-                case Fetched():
+                case Fetched() | Damaged():
                     queue += self.machine.handle(action, now_s)
                 case _:
                     outward.append(action)
-        ports.commit()
+        durable = ports.commit()
         for action in outward:
             match action:
                 case Send(peer, message):
-                    self._send(peer, message, now_s)
+                    if durable or not _is_promise(message):
+                        self._send(peer, message, now_s)
                 case Run():
                     ports.jobs.start(action)
                 case Stop():
                     ports.jobs.stop()
                 case Suspend(duration_s, _):
                     ports.suspend(duration_s)
+
+
+def _is_promise(message: Message) -> bool:
+    """Whether a power cut must not undo what the message says. Each such message is repeated until it is answered."""
+    return isinstance(message, Update | Invitation) or (isinstance(message, Receipt) and not message.refusal)

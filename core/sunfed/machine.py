@@ -36,6 +36,13 @@ class Fetched(NamedTuple):
     blob: Blob
 
 
+class Damaged(NamedTuple):
+    """The copy of a blob that `holder` has is no good. If that is a peer, pulling from it has ended."""
+
+    holder: str
+    digest: str
+
+
 class Done(NamedTuple):
     """The running job has ended, with a result or `Failed`."""
 
@@ -54,7 +61,10 @@ class Send(NamedTuple):
 
 
 class Fetch(NamedTuple):
-    """Pull exactly these blobs from `peer`, in place of any that were asked of it before."""
+    """Pull exactly these blobs from `peer`, in place of any that were asked of it before.
+
+    A pull from a silent peer is dropped in the end. Asking again for the same blobs revives it, and repeats no chunk.
+    """
 
     peer: str
     blobs: Sequence[Blob]
@@ -79,7 +89,7 @@ class Suspend(NamedTuple):
 
 
 class Save(NamedTuple):
-    """Keep `record` under `key`, or forget the key. It reaches the disk before any message from the same event leaves."""
+    """Keep `record` under `key`, or forget the key. No receipt, update or invitation leaves until it is on disk."""
 
     key: str
     record: Record | None
@@ -91,7 +101,7 @@ class Log(NamedTuple):
     record: Record
 
 
-Event = Tick | Connected | Received | Misread | Fetched | Done | Told
+Event = Tick | Connected | Received | Misread | Fetched | Damaged | Done | Told
 Action = Send | Fetch | Run | Stop | Suspend | Save | Log
 
 

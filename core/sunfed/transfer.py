@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from sunfed.machine import Fetched, Send
+from sunfed.machine import Damaged, Fetched, Send
 from sunfed.messages import CHUNK_BYTES, Chunk, Want
 from sunfed.records import Blob
 
@@ -14,10 +14,14 @@ PEER_WINDOW = 4
 TOTAL_WINDOW = 64
 FIRST_TIMEOUT_S = 20.0
 LAST_TIMEOUT_S = 640.0
+# One bad copy may be a part that a power cut tore. A second is the sender's, and must not keep the radio busy.
+MAX_BAD_COPIES = 2
+
+Outcome = Send | Fetched | Damaged
 
 
 class Inbox(Protocol):
-    """Where partly received blobs wait."""
+    """Where partly received blobs wait. `append` and `finish` may raise OSError, and the pull then pauses."""
 
     def size_bytes(self, peer: str, digest: str) -> int: ...
 
@@ -40,6 +44,9 @@ class _Pull:
     early: dict[int, bytes] = field(default_factory=dict)  # chunks that overtook an earlier one
     timeout_s: float = FIRST_TIMEOUT_S
     due_s: float = math.inf
+    heard_s: float = 0.0
+    stalled: bool = False  # it has timed out, and nothing has come since
+    bad_copies: int = 0
 
 
 class Transfers:
@@ -49,11 +56,15 @@ class Transfers:
         self._waiting: dict[str, _Pull] = {}
 
     def wake_at_s(self) -> float:
-        return min((pull.due_s for pull in self._active.values()), default=math.inf)
+        return min([pull.due_s for pull in self._active.values()]) if self._active else math.inf
 
-    def fetch(self, peer: str, blobs: Sequence[Blob], now_s: float) -> list[Send | Fetched]:
+    def fetch(self, peer: str, blobs: Sequence[Blob], now_s: float) -> list[Outcome]:
         old = self._active.get(peer) or self._waiting.get(peer)
         if old and old.blobs == list(blobs):
+            # Being asked again often means that the peer is back, and it may not stay for long.
+            if peer in self._active and old.stalled and now_s >= old.due_s - old.timeout_s + FIRST_TIMEOUT_S:
+                old.asked.clear()
+                return self._advance(peer, old, now_s) + self._admit(now_s)
             return []
         self._active.pop(peer, None)
         self._waiting.pop(peer, None)
@@ -62,31 +73,43 @@ class Transfers:
             self._waiting[peer] = _Pull(list(blobs))
         return self._admit(now_s)
 
-    def receive(self, peer: str, chunk: Chunk, now_s: float) -> list[Send | Fetched]:
+    def receive(self, peer: str, chunk: Chunk, now_s: float) -> list[Outcome]:
         pull = self._active.get(peer)
-        if not pull or chunk.digest != pull.blobs[0].digest or chunk.offset not in pull.asked:
+        if not pull or chunk.digest != pull.blobs[0].digest:
             return []
-        if len(chunk.data) != min(CHUNK_BYTES, pull.blobs[0].size_bytes - chunk.offset):
+        # A repeated chunk counts here too: on a slow link, the wanted ones are queued behind it.
+        pull.timeout_s = min(LAST_TIMEOUT_S, max(FIRST_TIMEOUT_S, 3 * (now_s - pull.heard_s), 0.8 * pull.timeout_s))
+        pull.heard_s, pull.due_s, pull.stalled = now_s, now_s + pull.timeout_s, False
+        if chunk.offset not in pull.asked:
             return []
         pull.asked.remove(chunk.offset)
-        pull.early[chunk.offset] = chunk.data
-        while data := pull.early.pop(pull.stored_bytes, None):
-            self._inbox.append(peer, chunk.digest, data)
-            pull.stored_bytes += len(data)
+        if len(chunk.data) == min(CHUNK_BYTES, pull.blobs[0].size_bytes - chunk.offset):
+            pull.early[chunk.offset] = chunk.data
+        else:
+            pull.bad_copies += 1
         return self._advance(peer, pull, now_s) + self._admit(now_s)
 
-    def tick(self, now_s: float) -> list[Send | Fetched]:
-        """Send stalled peers to the back of the queue, so that they cannot hold the window against the others."""
-        for peer in [peer for peer, pull in self._active.items() if pull.due_s <= now_s]:
-            pull = self._waiting[peer] = self._active.pop(peer)
-            pull.timeout_s = min(2 * pull.timeout_s, LAST_TIMEOUT_S)
-        return self._admit(now_s)
+    def tick(self, now_s: float) -> list[Outcome]:
+        out: list[Outcome] = []
+        for peer, pull in [item for item in self._active.items() if item[1].due_s <= now_s]:
+            hopeless = pull.stalled and pull.timeout_s == LAST_TIMEOUT_S
+            pull.stalled, pull.timeout_s = True, min(2 * pull.timeout_s, LAST_TIMEOUT_S)
+            pull.asked.clear()
+            if hopeless:
+                del self._active[peer]
+            elif self._waiting:  # to the back of the queue, so that it cannot hold the window against the others
+                self._waiting[peer] = self._active.pop(peer)
+                pull.early.clear()
+            else:
+                out += self._advance(peer, pull, now_s)
+        return out + self._admit(now_s)
 
-    def _admit(self, now_s: float) -> list[Send | Fetched]:
-        out: list[Send | Fetched] = []
+    def _admit(self, now_s: float) -> list[Outcome]:
+        out: list[Outcome] = []
         while self._waiting and len(self._active) < TOTAL_WINDOW // PEER_WINDOW:
             peer = next(iter(self._waiting))
             pull = self._active[peer] = self._waiting.pop(peer)
+            pull.heard_s = now_s
             self._resume(peer, pull)
             out += self._advance(peer, pull, now_s)
         return out
@@ -96,18 +119,17 @@ class Transfers:
         pull.asked.clear()
         pull.early.clear()
 
-    def _advance(self, peer: str, pull: _Pull, now_s: float) -> list[Send | Fetched]:
-        out: list[Send | Fetched] = []
-        while pull.stored_bytes >= pull.blobs[0].size_bytes:
-            if not self._inbox.finish(peer, pull.blobs[0].digest):
-                # Start again only after a timeout: a sender whose copy is damaged must not keep the radio busy.
-                pull.due_s = now_s + LAST_TIMEOUT_S
-                return out
-            out.append(Fetched(peer, pull.blobs.pop(0)))
-            if not pull.blobs:
-                del self._active[peer]
-                return out
+    def _advance(self, peer: str, pull: _Pull, now_s: float) -> list[Outcome]:
+        out: list[Outcome] = []
+        try:
+            self._store(peer, pull, out)
+        except OSError:  # the disk is full, so more chunks would be wasted
             self._resume(peer, pull)
+            pull.stalled, pull.timeout_s, pull.due_s = False, LAST_TIMEOUT_S, now_s + LAST_TIMEOUT_S
+            return out
+        if not pull.blobs or pull.bad_copies >= MAX_BAD_COPIES:
+            del self._active[peer]
+            return out + [Damaged(peer, blob.digest) for blob in pull.blobs[:1]]
         blob = pull.blobs[0]
         end = min(blob.size_bytes, pull.stored_bytes + PEER_WINDOW * CHUNK_BYTES)
         for offset in range(pull.stored_bytes, end, CHUNK_BYTES):
@@ -116,3 +138,16 @@ class Transfers:
                 out.append(Send(peer, Want(digest=blob.digest, offset=offset)))
         pull.due_s = now_s + pull.timeout_s
         return out
+
+    def _store(self, peer: str, pull: _Pull, out: list[Outcome]) -> None:
+        while data := pull.early.pop(pull.stored_bytes, None):
+            self._inbox.append(peer, pull.blobs[0].digest, data)
+            pull.stored_bytes += len(data)
+        while pull.blobs and pull.stored_bytes >= pull.blobs[0].size_bytes:
+            if self._inbox.finish(peer, pull.blobs[0].digest):
+                out.append(Fetched(peer, pull.blobs.pop(0)))
+                pull.bad_copies = 0
+            else:
+                pull.bad_copies += 1
+            if pull.blobs:
+                self._resume(peer, pull)
