@@ -5,28 +5,37 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from sunfed.errors import PeerError
+from sunfed.errors import InputError, PeerError
 from sunfed.jobs import Card
 from sunfed.learning.compute import Mode
 from sunfed.learning.data import Dataset, Inputs
 from sunfed.learning.preprocessing import preprocess
+from sunfed.learning.schedule import in_batches
 
 
 class Feed:
-    def __init__(self, data: Dataset, card: Card, mode: Mode) -> None:
-        self.data, self.card, self.mode = data, card, mode
+    def __init__(self, data: Dataset, card: Card, mode: Mode, sample_shape: tuple[int, ...] | None = None) -> None:
+        self.data, self.card, self.mode, self.sample_shape = data, card, mode, sample_shape
         if card.image_px is not None and not len(card.mean) == len(card.std) == 3:
             raise PeerError(f"an image model needs three means and deviations, not {card.mean} and {card.std}")
 
     def batches(self, rows: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
-        """Yield the rows of each batch that could be read, and their inputs."""
-        starts = batch_starts(len(rows), size)
-        for start in starts:
-            end = None if start == starts[-1] else start + size
-            read, inputs = self.data.read(rows[start:end], self.card.image_px)
-            if len(read):
-                image_px = self.card.image_px
-                yield read, self._images(inputs, image_px) if image_px else self._tensor(np.asarray(inputs))
+        """Yield each batch of which something could be read."""
+        return (batch for batch in map(self.read, in_batches(rows, size)) if len(batch[0]))
+
+    def read(self, rows: np.ndarray) -> tuple[np.ndarray, torch.Tensor]:
+        """Return the rows that could be read, and their inputs."""
+        read, inputs = self.data.read(rows, self.card.image_px)
+        if not len(read):
+            return read, torch.zeros(0)
+        if self.card.image_px:
+            return read, self._images(inputs, self.card.image_px)
+        if self.sample_shape not in (None, inputs[0].shape):
+            raise InputError(
+                f"task.data: samples here have the shape {inputs[0].shape}, and the fleet's model takes "
+                f"{self.sample_shape}. Give every machine the same version of the task"
+            )
+        return read, self._tensor(np.asarray(inputs))
 
     def _images(self, images: Inputs, image_px: int) -> torch.Tensor:
         alike = len({image.shape for image in images}) == 1
@@ -37,8 +46,3 @@ class Feed:
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(self.mode.device)
-
-
-def batch_starts(samples: int, size: int) -> range:
-    """A lone last sample joins the batch before it, since BatchNorm needs two."""
-    return range(0, max(samples - 1, 1), size)

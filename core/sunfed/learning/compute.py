@@ -49,6 +49,11 @@ class Compute:
         self.folder = folder
         self.device = _choose_device(settings.device, root)
 
+    @property
+    def plain(self) -> Mode:
+        """For a user's model, whose inputs may need every digit and whose code may assume the usual layout."""
+        return Mode(self.device) if self.precision == "auto" else Mode(self.device, self.precision)
+
     def mode(self, macs: int) -> Mode:
         if self.precision != "auto":
             return Mode(self.device, self.precision, channels_last=macs >= TINY_MACS)

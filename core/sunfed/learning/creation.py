@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from sunfed.errors import InputError
 from sunfed.jobs import Card, Size
+from sunfed.learning import own, small
 from sunfed.learning.data import Design
-from sunfed.learning.models import Network, build, count_macs
+from sunfed.learning.models import Network, build_own, count_macs
 from sunfed.learning.stages import depths, freeze
 from sunfed.learning.tasks import MLP
 from sunfed.methods import Recipe
@@ -16,42 +18,45 @@ from sunfed.tensors import CLASSES, HEAD_BIAS, HEAD_WEIGHT, Tensors, pack_names
 
 log = logging.getLogger(__name__)
 
+MAX_FEATURES = 4096  # as `Card` has it
+
 
 def create(task: str, design: Design, classes: Sequence[str], recipe: Recipe, seed: int) -> tuple[Card, Tensors]:
+    if design.architecture == MLP:
+        return small.create(task, design, classes, recipe, seed)
     torch.manual_seed(seed_for("create", seed))
     rows = max(len(classes), 1)  # a network without outputs cannot be traced
-    pretrained = design.architecture != MLP
+    pretrained = design.architecture != own.OWN or own.opened(design)[0].pretrained is not None
     staged = pretrained and recipe.course == "staged"
-    scaling = {}
-    if pretrained:
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+    if design.architecture == own.OWN:
+        network = build_own(design, rows, pretrained)
+    else:
         from sunfed.learning.pretrained import load
 
-        design, backbone, scaling["mean"], scaling["std"] = load(design.architecture, design.image_px, taps=staged)
+        design, backbone, mean, std = load(design.architecture, design.image_px, taps=staged)
         network = Network(backbone, (3, design.image_px or 0, design.image_px or 0), rows)
+    if (features := network.head.in_features) > MAX_FEATURES:
+        raise InputError(
+            f"the model of task.name = {task!r} ({design.architecture}) gives {features} features, and the most is "
+            f"{MAX_FEATURES}. Choose a narrower model, or pool its output"
+        )
+    if pretrained:
         _prepare(network)
-    else:
-        network = _he_normal(design, rows)
     model = network.arrays()
     card = Card(
         task=task,
         **design._asdict(),
-        **scaling,
+        mean=mean,
+        std=std,
         pretrained=pretrained,
         taps=staged,
-        features=network.head.in_features,
-        sizes=tuple(_sizes(network, recipe, staged)),
+        features=features,
+        sizes=tuple(_sizes(network.requires_grad_(), recipe, staged)),
     )
     head = {name: model[name][: len(classes)] for name in (HEAD_WEIGHT, HEAD_BIAS)}
     return card, model | head | {CLASSES: pack_names(classes)}
-
-
-def _he_normal(design: Design, rows: int) -> Network:
-    network = build(design, rows)
-    for layer in network.modules():
-        if isinstance(layer, torch.nn.Linear):
-            torch.nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
-            torch.nn.init.zeros_(layer.bias)
-    return network
 
 
 def _prepare(network: Network) -> None:

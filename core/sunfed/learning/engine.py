@@ -1,25 +1,28 @@
 """The torch side of a trainer: it keeps one network built, and trains or evaluates it."""
 
-from collections.abc import Callable
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from sunfed.deltas import Kept
-from sunfed.errors import InputError, PeerError
+from sunfed.errors import InputError
 from sunfed.jobs import Card, Evaluated, Train
+from sunfed.learning import own
 from sunfed.learning.batches import Feed
+from sunfed.learning.checkpoints import Checkpoint
 from sunfed.learning.compute import Compute, Mode
 from sunfed.learning.data import Dataset, Design
 from sunfed.learning.inference import Predictor, predict, score
-from sunfed.learning.models import Network, build
-from sunfed.learning.training import Teacher, diverged, fit
+from sunfed.learning.models import Network, as_numpy, build
+from sunfed.learning.objective import diverged
+from sunfed.learning.schedule import Outcome, Stop, labelled, model_classes
+from sunfed.learning.stages import freeze
+from sunfed.learning.training import Fitting, Teacher, fine_tunes
 from sunfed.records import seed_for
 from sunfed.task import ComputeSettings
-from sunfed.tensors import CLASSES, Tensors, unpack_names
+from sunfed.tensors import Tensors
 
 CALIBRATION_BATCHES, CALIBRATION_BATCH = 4, 16
 
@@ -30,45 +33,58 @@ class Engine:
         self._built = lru_cache(maxsize=1)(_build)
 
     def train(
-        self, job: Train, model: Tensors, data: Dataset, rows: np.ndarray, stop: Callable[[float], bool] | None
-    ) -> tuple[Tensors, dict[str, Kept], int]:
-        """Return the trained tensors, the indices that pruning kept, and the number of samples seen."""
-        targets = data.targets(_classes(model))
-        rows = rows[targets[rows] >= 0]  # a class that is new here waits until the coordinator has given it a row
-        if not len(rows):
-            raise InputError(
-                f"task.data: the model has none of this node's classes ({', '.join(data.classes[:10])}). "
-                "Restart the agent, so that it reports them"
-            )
+        self,
+        job: Train,
+        model: Tensors,
+        data: Dataset,
+        rows: np.ndarray,
+        stop: Stop | None = None,
+        checkpoint: Path | None = None,
+    ) -> Outcome:
+        """Return the tensors that trained, the indices that pruning kept, and the number of samples seen.
+
+        A long job saves its progress at `checkpoint`, and the same job on the same samples resumes from there.
+        """
+        rows, targets = labelled(model, data, rows)
         network, feed = self.load(job.card, model, data)
         teacher = _teacher(job, network, feed, rows) if job.config.distill else None
+        if fine_tunes(job):
+            freeze(network, job.config.frozen)
         kept: dict[str, Kept] = {}
         if job.config.prune:
             from sunfed.learning.pruning import prune
 
             network, kept = prune(network, job.config.prune)
             feed.mode.place(network)
-        _seed_dropout(seed_for("dropout", job.seed), feed.mode)
-        samples = fit(job, network, teacher, feed, rows, targets, stop)
+        loss = own.opened(_design(job.card))[0].loss if job.card.architecture == own.OWN else None
+        fitting = Fitting(job, network, teacher, loss, feed, rows, targets)
+        saved = checkpoint and Checkpoint(checkpoint, _identity(job, data.stamps(rows), targets))
+        samples = fitting.run(stop, saved)
+        if checkpoint:
+            checkpoint.unlink(missing_ok=True)
         if not samples:
             raise _unreadable()
-        after = network.arrays()
+        after = {name: as_numpy(tensor) for name, tensor in fitting.trained().items()}
         if not all(np.isfinite(array).all() for array in after.values()):
             raise diverged(job.recipe)
         return after, kept, samples
 
     def evaluate(self, card: Card, model: Tensors, data: Dataset) -> Evaluated:
-        if not (classes := _classes(model)):
+        if not (classes := model_classes(model)):
             return Evaluated(accuracy=0, by_class=dict.fromkeys(data.classes, 0))
         rows, best = predict(*self.load(card, model, data))
         return score(data, rows, best == data.targets(classes)[rows])
 
     def load(self, card: Card, model: Tensors, data: Dataset) -> tuple[Network, Feed]:
-        mode = self.compute.mode(card.sizes[0].macs)
-        network = self._built(Design(card.architecture, card.arguments, card.image_px), len(_classes(model)), mode)
+        mode = self.compute.plain if card.architecture == own.OWN else self.compute.mode(card.sizes[0].macs)
+        network = self._built(_design(card), len(model_classes(model)), mode)
         network.load(model)
-        network.zero_grad()  # a job that failed may have left gradients
-        return network, Feed(data, card, mode)
+        network.requires_grad_().zero_grad()  # an earlier job may have frozen weights, or failed and left gradients
+        return network, Feed(data, card, mode, network.sample_shape)
+
+
+def _design(card: Card) -> Design:
+    return Design(card.architecture, card.arguments, card.image_px)
 
 
 def _build(design: Design, classes: int, mode: Mode) -> Network:
@@ -77,11 +93,9 @@ def _build(design: Design, classes: int, mode: Mode) -> Network:
     return network
 
 
-def _classes(model: Tensors) -> list[str]:
-    try:
-        return unpack_names(model[CLASSES])
-    except (KeyError, ValueError) as error:
-        raise PeerError("the model does not name its classes") from error
+def _identity(job: Train, stamps: np.ndarray, targets: np.ndarray) -> bytes:
+    # The residual and the stock may change while a node restarts, and neither affects training.
+    return job.model_dump_json(exclude={"residual", "stock"}).encode() + stamps.tobytes() + targets.tobytes()
 
 
 def _teacher(job: Train, network: Network, feed: Feed, rows: np.ndarray) -> Teacher:
@@ -97,12 +111,5 @@ def _teacher(job: Train, network: Network, feed: Feed, rows: np.ndarray) -> Teac
     return OnnxPredictor(quantize(export(network), calibration))
 
 
-def _seed_dropout(seed: int, mode: Mode) -> None:
-    # torch.manual_seed visits every kind of device, which takes as long as several steps of a tiny model.
-    torch.default_generator.manual_seed(seed)
-    if mode.device == "cuda":
-        torch.cuda.manual_seed(seed)
-
-
 def _unreadable() -> InputError:
-    return InputError("task.data: none of this node's training images can be read. Replace the files named in the log")
+    return InputError("task.data: none of this node's training samples can be read. Replace those named in the log")

@@ -1,23 +1,18 @@
 """A model is a backbone that gives a feature vector, and a head with a row for each class."""
 
 from itertools import pairwise
-from typing import Annotated
 
 import numpy as np
 import torch
-from pydantic import Field, ValidationError
 from torch import nn
 
 from sunfed import head
 from sunfed.errors import PeerError
+from sunfed.learning import own
 from sunfed.learning.data import Design
+from sunfed.learning.small import widths_of
 from sunfed.learning.tasks import MLP
-from sunfed.records import Record
 from sunfed.tensors import CLASSES, Tensors
-
-
-class MlpArguments(Record):
-    widths: Annotated[tuple[Annotated[int, Field(ge=1, le=4096)], ...], Field(min_length=2, max_length=8)]
 
 
 class Head(nn.Linear):
@@ -83,17 +78,45 @@ def as_numpy(tensor: torch.Tensor) -> np.ndarray:
 def build(design: Design, classes: int) -> Network:
     """Return the network with random weights. Nothing is downloaded."""
     if design.architecture == MLP:
-        try:
-            widths = MlpArguments.model_validate_json(design.arguments).widths
-        except ValidationError as error:
-            raise PeerError(f"{design.arguments!r} does not describe an MLP") from error
+        widths = widths_of(design.arguments)
         layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
         return Network(nn.Sequential(*layers), widths[:1], classes)
+    if design.architecture == own.OWN:
+        return build_own(design, classes, pretrained=False)
 
     from sunfed.learning.backbones import make
 
     side_px = design.image_px or 0
     return Network(make(design), (3, side_px, side_px), classes)
+
+
+def build_own(design: Design, classes: int, pretrained: bool) -> Network:
+    task, arguments = own.opened(design)
+    with own.blamed(arguments.task, f"model() on inputs of the shape {arguments.shape}"):
+        module = task.model()
+        if pretrained and task.pretrained:
+            task.pretrained(module)
+        backbone = _without_classifier(module.float().eval(), arguments.shape)
+        return Network(backbone, arguments.shape, classes)
+
+
+@torch.no_grad()
+def _without_classifier(module: nn.Module, sample_shape: tuple[int, ...]) -> nn.Module:
+    names = {layer: name for name, layer in module.named_modules() if isinstance(layer, nn.Linear)}
+    calls: list[tuple[nn.Linear, torch.Tensor, torch.Tensor]] = []
+    hooks = [layer.register_forward_hook(lambda it, _, made: calls.append((it, made, made.clone()))) for layer in names]
+    output = module(torch.randn(2, *sample_shape, generator=torch.Generator().manual_seed(0)))
+    for hook in hooks:
+        hook.remove()
+    if not isinstance(output, torch.Tensor) or output.ndim != 2 or len(output) != 2:
+        raise TypeError(f"it must return one vector for each sample, not {getattr(output, 'shape', type(output))}")
+    for layer, made, unchanged in calls:
+        if made is output and torch.equal(output, unchanged):  # an activation may have worked in place
+            parent, _, child = names[layer].rpartition(".")
+            if not child:
+                return nn.Identity()
+            setattr(module.get_submodule(parent), child, nn.Identity())
+    return module
 
 
 def count_macs(network: Network) -> dict[nn.Module, int]:

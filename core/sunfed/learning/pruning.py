@@ -8,8 +8,7 @@ import torch_pruning
 
 from sunfed.deltas import Kept
 from sunfed.learning.models import Network
-
-CHANNEL_MULTIPLE = 8  # vector units and tensor cores work on whole blocks of channels
+from sunfed.learning.small import CHANNEL_MULTIPLE
 
 
 def prune(network: Network, ratio: float) -> tuple[Network, dict[str, Kept]]:

@@ -27,7 +27,7 @@ from sunfed.runtime.perceptron import Layers
 from sunfed.tensors import CLASSES, Tensors, pack_names
 
 CHANNEL_MULTIPLE = 8  # vector units and tensor cores work on whole blocks of channels
-SIDE_BY_SIDE = 16  # jobs: enough to spread NumPy's overhead, while their weights stay in the processor's cache
+SIDE_BY_SIDE = 12  # jobs: enough to spread NumPy's overhead, while their weights stay in the processor's cache
 
 
 class Item(NamedTuple):

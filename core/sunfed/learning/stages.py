@@ -42,7 +42,8 @@ def freeze(network: Network, depth: int) -> None:
         weight.requires_grad_(id(weight) in training)
 
 
-def _sources(outputs: list[Any]) -> set[int]:
+def graph_nodes(outputs: list[Any]) -> set[Any]:
+    """Return the autograd nodes that lead to `outputs`, each a tensor or a tuple that holds some."""
     tensors = [part for output in outputs for part in (output if isinstance(output, tuple | list) else [output])]
     waiting = [tensor.grad_fn for tensor in tensors if isinstance(tensor, torch.Tensor)]
     seen = set()
@@ -50,4 +51,8 @@ def _sources(outputs: list[Any]) -> set[int]:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+    return seen
+
+
+def _sources(outputs: list[Any]) -> set[int]:
+    return {id(node.variable) for node in graph_nodes(outputs) if hasattr(node, "variable")}

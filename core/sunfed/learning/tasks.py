@@ -11,7 +11,8 @@ from sunfed.blobs import write_atomically
 from sunfed.errors import InputError
 from sunfed.learning.data import Arrays, Dataset, Design, Split, Task, ranks_in_class
 from sunfed.learning.images import ImageFolder, ImageReader, class_folders
-from sunfed.task import TaskSettings, Workbench
+from sunfed.learning.own import Own
+from sunfed.task import BUILT_IN, TaskSettings, Workbench
 
 MLP = "mlp"
 PAPER_MODEL = "resnet18.tv_in1k"
@@ -30,7 +31,7 @@ def open_task(workbench: Workbench) -> Task:
         return _urban()
     if settings.name == "cifar10" and settings.data is None:
         return Cifar10Download(settings, Path(workbench.folder) / "cifar10")
-    return Folder(settings)
+    return Folder(settings) if settings.name in BUILT_IN else Own(settings)
 
 
 class Table(Task):

@@ -1,0 +1,111 @@
+"""Fine-tune ResNet-18 with sunfed and with a plain float32 PyTorch loop: images per CPU second, and accuracy.
+
+    python benchmarks/training_step.py DIR      # DIR holds train/<class>/
+
+Both start from one model with a ridge head, train the same layers on the same batches with BatchNorm's statistics
+frozen, and are scored on training images that neither saw. Sunfed's time covers the whole job, from loading the weights
+to returning them. The plain loop's covers its steps alone. Both get decoded images from memory.
+"""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from sunfed.jobs import Config, Train
+from sunfed.learning.creation import create
+from sunfed.learning.data import Arrays, Design
+from sunfed.learning.engine import Engine
+from sunfed.learning.images import ImageFolder, ImageReader
+from sunfed.learning.inference import Predictor
+from sunfed.learning.models import build
+from sunfed.learning.schedule import epoch_orders, in_batches
+from sunfed.learning.stages import freeze
+from sunfed.learning.tasks import PAPER_MODEL
+from sunfed.methods import Recipe
+from sunfed.task import ComputeSettings
+from sunfed.tensors import HEAD_BIAS, HEAD_WEIGHT, Tensors
+
+
+def plain_loop(job: Train, model: Tensors, data: Arrays, rows: np.ndarray) -> tuple[Tensors, float]:
+    card = job.card
+    network = build(Design(card.architecture, card.arguments, card.image_px), len(data.classes))
+    network.load(model)
+    freeze(network, job.config.frozen)
+    weights = [weight for weight in network.eval().parameters() if weight.requires_grad]
+    optimiser = torch.optim.SGD(weights, job.recipe.learning_rate, job.recipe.momentum)
+    mean, std = torch.tensor([card.mean, card.std]).view(2, 3, 1, 1)
+    start_s = time.process_time()
+    for order in epoch_orders(job, len(rows)):
+        for batch in in_batches(rows[order], job.config.batch):
+            images = torch.from_numpy(data.inputs[batch]).permute(0, 3, 1, 2).contiguous() / 255
+            images = functional.interpolate((images - mean) / std, card.image_px, mode="bicubic")
+            optimiser.zero_grad()
+            functional.cross_entropy(network(images), torch.from_numpy(data.labels[batch])).backward()
+            optimiser.step()
+    return network.arrays(), time.process_time() - start_s
+
+
+def features(engine: Engine, job: Train, model: Tensors, data: Arrays, rows: np.ndarray) -> np.ndarray:
+    network, feed = engine.load(job.card, model, data)
+    predictor = Predictor(network, feed.mode)
+    return np.concatenate([predictor.features(inputs.numpy(force=True)) for _, inputs in feed.batches(rows, 16)])
+
+
+def ridge_head(found: np.ndarray, labels: np.ndarray) -> Tensors:
+    mean, scale = found.mean(axis=0), 1 / (found.std(axis=0) + 0.01)
+    standard, wanted = (found - mean) * scale, np.eye(labels.max() + 1)[labels]
+    dual = np.linalg.solve(standard @ standard.T + 1000 * np.eye(len(found)), wanted - wanted.mean(axis=0))
+    weight = (6 * dual.T @ standard * scale).astype(np.float32)  # least squares gives scores too flat for a softmax
+    return {HEAD_WEIGHT: weight, HEAD_BIAS: -weight @ mean}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--image-px", type=int, default=128)
+    parser.add_argument("--images", type=int, default=640, help="to train on; as many fit the head, and score")
+    parser.add_argument("--frozen", type=int, nargs="+", default=[0, 3])
+    parser.add_argument("--precision", nargs="+", default=["auto"], help="add float32 to see a CPU without bfloat16")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    folder = ImageFolder(options.data / "train", ImageReader())
+    drawn, images = folder.read(np.random.default_rng(0).permutation(len(folder.labels))[: 3 * options.images], None)
+    data = Arrays(folder.classes, folder.labels[drawn], np.stack(list(images)))
+    for_head, rows, held_out = np.array_split(np.arange(len(drawn)), 3)
+    recipe = Recipe(course="staged", prune=(0.0,), learning_rate=0.0003)
+    card, model = create("folder", Design(PAPER_MODEL, image_px=options.image_px), data.classes, recipe, 0)
+    job = Train(card=card, weights="0" * 64, config=Config(epochs=1, batch=32), recipe=recipe, seed=0, residual=None)
+    with tempfile.TemporaryDirectory() as scratch:
+        judge = Engine(ComputeSettings(device="cpu"), Path(scratch))
+        model |= ridge_head(features(judge, job, model, data, for_head), data.labels[for_head])
+
+        def accuracy(trained: Tensors) -> float:
+            scores = features(judge, job, model | trained, data, held_out) @ model[HEAD_WEIGHT].T + model[HEAD_BIAS]
+            return float((scores.argmax(axis=1) == data.labels[held_out]).mean())
+
+        print(f"{options.image_px} px, batch 32, {len(rows)} images; accuracy before training {accuracy({}):.1%}")
+        for frozen in options.frozen:
+            job = job.changed(config=job.config.changed(frozen=frozen))
+            trained, plain_s = plain_loop(job, model, data, rows)
+            print(
+                f"{frozen} stages frozen, plain loop: {len(rows) / plain_s:.1f} images/CPU s, {accuracy(trained):.1%}"
+            )
+            for precision in options.precision:
+                engine = Engine(ComputeSettings(device="cpu", precision=precision), Path(scratch))
+                mode = engine.load(card, model, data)[1].mode
+                start_s = time.process_time()
+                trained = engine.train(job, model, data, rows)[0]
+                ours_s = time.process_time() - start_s
+                print(
+                    f"{frozen} stages frozen, sunfed in {mode.precision}: {len(rows) / ours_s:.1f} images/CPU s, "
+                    f"{accuracy(trained):.1%}, {plain_s / ours_s:.2f} times as fast"
+                )
+
+
+if __name__ == "__main__":
+    main()
