@@ -159,7 +159,8 @@ class Service:
         self.sleep(duration_s - FAREWELL_S)
         self._post(Connected())
 
-    def _commit(self) -> None:
+    def _commit(self) -> bool:
         if self.store.dirty:
             self.store.save(CLOCK, "mark", self.clock.mark())
             self.store.commit()
+        return True
