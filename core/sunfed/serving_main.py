@@ -16,7 +16,9 @@ from sunfed.blobs import Blobs
 from sunfed.errors import InputError, PeerError
 from sunfed.jobs import Deployed
 from sunfed.learning.extractor import Backbone, Extractor
+from sunfed.learning.own import Own
 from sunfed.serving import DONE, READY, Orders, Request
+from sunfed.task import BUILT_IN
 
 if TYPE_CHECKING:
     from sunfed.learning.engine import Engine
@@ -50,6 +52,8 @@ class Server:
     def _engine(self) -> "Engine":
         from sunfed.learning.engine import Engine
 
+        if self.bench.task.name not in BUILT_IN:
+            Own(self.bench.task)  # imports the user's code, which the engine needs to build the model
         return Engine(self.bench.compute, Path(self.bench.folder))
 
 

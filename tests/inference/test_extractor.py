@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 
+from sunfed.errors import InputError
 from sunfed.learning import forwards
 from sunfed.learning.data import Arrays
 from sunfed.learning.images import ImageFolder, ImageReader
@@ -132,6 +133,8 @@ def test_unreadable_and_non_finite_samples_are_left_out(pictures, table, extract
     rows, found = features(extractor(), table, data=Arrays(table.data.classes, table.data.labels, inputs))
     assert 7 not in rows
     np.testing.assert_allclose(found, table.features[rows], atol=1e-5)
+    with pytest.raises(InputError, match=r"the shape \(5,\)"):
+        features(extractor(), table, data=Arrays(table.data.classes, table.data.labels, inputs[:, :5]))
 
 
 def test_ranges_are_coarse_and_need_enough_samples(pictures, table, extractor):

@@ -1,6 +1,7 @@
 import contextlib
 import csv
 import json
+import os
 import queue
 import socket
 import subprocess
@@ -28,14 +29,14 @@ CALM, JAM = "2,0,0,0,0,0\n", "0,0,2,0,0,0\n"
 
 
 class Node:
-    def __init__(self, root, **serving):
+    def __init__(self, root, task=None, **serving):
         self.state, self.folder, self.notes = root, root / "incoming", queue.Queue()
         self.folder.mkdir(exist_ok=True)
         settings = SimpleNamespace(
             name="pole",
             state_dir=str(root),
             seed=0,
-            task=TaskSettings(),
+            task=task or TaskSettings(),
             compute=ComputeSettings(device="cpu", threads=1),
             serving=ServingSettings(folder=str(self.folder), **serving),
         )
@@ -112,6 +113,32 @@ def test_images_share_the_learners_engine_and_a_half_written_one_is_tried_again(
     (served.folder / "b.png").write_bytes(blue)
     served.settle()
     assert served.rows("label")[2:] == [("b.png", "blue")]
+
+
+def test_a_users_own_model_is_served_and_exported(node, tmp_path, monkeypatch):
+    from sunfed.learning.creation import create
+    from sunfed.learning.export import export
+    from sunfed.learning.own import Own
+    from sunfed.methods import Recipe
+    from sunfed.runtime.model import Model
+
+    (tmp_path / "hum_task.py").write_text("""
+from torch import nn
+from sunfed.learning.own import OwnTask
+task = OwnTask(lambda: nn.Sequential(nn.Conv1d(2, 4, 2), nn.ReLU(), nn.Flatten()), lambda *_: None, input_shape=(2, 3))
+""")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    task = TaskSettings(name="hum_task:task")
+    card, model = create(task.name, Own(task).design, ["idle", "hum"], Recipe(prune=(0.0,)), seed=0)
+    served = node(task=task)
+    served.adopt(card, model)
+    (file := served.folder / "a.csv").write_text(CALM + JAM)
+    served.settle()
+    (tmp_path / "own.onnx").write_bytes(export(card, model).onnx)
+    exported = Model(tmp_path / "own.onnx").predict(file)
+    assert served.rows("label", "score") == [("a.csv", it.label, str(it.score)) for it in exported]
+    assert exported[0].score != exported[1].score
 
 
 def test_a_file_that_kills_the_child_does_not_hold_up_the_others(node, table, monkeypatch):

@@ -10,6 +10,7 @@ import numpy as np
 
 from sunfed.errors import InputError
 from sunfed.jobs import Card
+from sunfed.learning.own import OWN, Own
 from sunfed.learning.tasks import MLP
 from sunfed.runtime import int8, perceptron
 from sunfed.runtime.arrays import disagreement, extremes, widened
@@ -18,7 +19,7 @@ from sunfed.runtime.graph import Graph
 from sunfed.runtime.intake import Intake
 from sunfed.runtime.model import METADATA_KEY, RESIZE, Metadata
 from sunfed.runtime.sessions import INPUT, Session
-from sunfed.task import ComputeSettings
+from sunfed.task import ComputeSettings, TaskSettings
 from sunfed.tensors import CLASSES, Tensors, fingerprint, unpack_names
 
 CALIBRATION_SAMPLES, MIN_CALIBRATION_SAMPLES, CHECK_SAMPLES = 128, 16, 16
@@ -67,6 +68,8 @@ def _backbone(card: Card, model: Tensors) -> bytes:
     from sunfed.learning.forwards import load_backbone
     from sunfed.learning.quantize import export_backbone
 
+    if card.architecture == OWN:
+        Own(TaskSettings(name=card.task))  # imports the user's code, which the engine needs to build the model
     with tempfile.TemporaryDirectory() as folder:
         engine = Engine(ComputeSettings(device="cpu", precision="float32"), Path(folder))
         return export_backbone(load_backbone(engine, card, tensors)[0])

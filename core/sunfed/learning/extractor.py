@@ -70,15 +70,21 @@ class Extractor:
         self, card: Card, generation: str, backbone: Callable[[], Tensors], data: Dataset, rows: np.ndarray
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield the rows of each batch that could be read, and their features."""
-        forward = None
+        ready = None
         for read, inputs in _batches(card, data, rows):
-            if forward is None and (card.has_generations or card.architecture == MLP):
-                forward = self.ready(card, generation, backbone, inputs[:EXAMPLES]).forward
-            elif forward is None:  # the backbone changes in every round, so an engine would not repay its building
+            if card.has_generations or card.architecture == MLP:
+                ready = self.ready(card, generation, backbone, inputs[:EXAMPLES])
+            elif ready is None:  # the backbone changes in every round, so an engine would not repay its building
                 from sunfed.learning.forwards import TORCH, Forwards
 
-                forward = Forwards(card, backbone, self.engine, self.settings, self.folder).open(TORCH)
-            features = forward(inputs)
+                forwards = Forwards(card, backbone, self.engine, self.settings, self.folder)
+                ready = Backbone(TORCH, forwards.intake, forwards.open(TORCH))
+            if inputs.shape[1:] != ready.intake.shape:
+                raise InputError(
+                    f"task.data: samples here have the shape {inputs.shape[1:]}, and the fleet's model takes "
+                    f"{ready.intake.shape}. Give every machine the same version of the task"
+                )
+            features = ready.forward(inputs)
             # One such row would spoil the whole fleet's statistics.
             if not (finite := np.isfinite(features).all(axis=1)).all():
                 log.warning("Skipping %d samples whose features are not finite. Check their values", (~finite).sum())
@@ -173,7 +179,8 @@ class Extractor:
 
     def _key(self, card: Card, generation: str = "") -> str:
         design = card.model_dump_json(exclude={"sizes"})
-        return digest_of(f"{_machine()} {self.settings} {design} {generation}".encode())[:16]
+        compute = self.settings.device, self.settings.precision, self.settings.threads
+        return digest_of(f"{_machine()} {compute} {design} {generation}".encode())[:16]
 
 
 def _opened(forwards: "Forwards", choice: Choice) -> Backbone:

@@ -78,7 +78,8 @@ class Forwards:
         if precision == "float32":
             return TORCH if self._network[1].device == "cuda" else FLOAT
         samples = self.intake.probes(CHECK_PROBES, seed=1)
-        samples = samples if examples is None else np.concatenate([samples, examples])
+        if examples is not None and self.card.image_px:
+            samples = np.concatenate([samples, examples])
         expected = self.open(FLOAT)(samples)
         best = FLOAT
         for way in (FLOAT, *self._rivals()):
@@ -99,17 +100,16 @@ class Forwards:
 
     def _rivals(self) -> list[str]:
         mode = self._network[1]
+        if not self.card.image_px:  # other inputs may be in any units, so probes cannot vouch for fewer bits
+            return [TORCH] if mode.device == "cuda" else []
         if mode.device == "cuda":
             return [TORCH, TENSORRT] if find_spec("tensorrt") else [TORCH]
-        rivals: list[str] = []
-        if self.card.image_px:  # only for images do we know what made-up samples should look like
-            from sunfed.runtime import int8
-            from sunfed.runtime.graph import Graph
+        from sunfed.runtime import int8
+        from sunfed.runtime.graph import Graph
 
-            linear = any(node.op_type == "MatMul" for node in int8.layers(Graph(self.float_model())))
-            rivals.append(DYNAMIC if linear else INT8)
-        # Last, since every process that uses it must import torch.
-        return rivals if mode.precision == "float32" else [*rivals, TORCH]
+        linear = any(node.op_type == "MatMul" for node in int8.layers(Graph(self.float_model())))
+        # torch comes last, since every process that uses it must import it.
+        return [DYNAMIC if linear else INT8] + [TORCH] * (mode.precision != "float32")
 
     def _time_s(self, way: str, samples: np.ndarray) -> float:
         on_gpu = self._network[1].device == "cuda"
