@@ -79,7 +79,7 @@ def caveats(facts: dict[str, Any]) -> list[str]:
     return [
         f"Energy is emulated, and training draws the watts of the {facts['profile_source']} cost table for "
         f"{facts['profile']}.",
-        "The oracle knows the weather to come and stays awake before it trains, so a rule that sleeps more can pass it.",
+        "The oracle knows the weather to come. It puts being awake first, so a rule that sleeps more can train more.",
         *facts["solar_notes"],
     ]
 

@@ -35,6 +35,7 @@ class Supply(Sensor):
         self.off_s = self.asleep_s = self.learning_j = 0.0
         self.naps = self.blackouts = 0
         self._wake_s = now_s
+        self._meter: tuple[float, float, float]  # the time, and the solar and load energy, at the last reading
         self._start_meter()
 
     def advance(self, to_s: float) -> None:

@@ -109,12 +109,12 @@ class Budget:
         likely_j = reading.stored_j + reading.doubt_j  # doubt alone sends no node to sleep
         if likely_j >= HIGHEST_SURVIVAL * capacity_j or capacity_j < suspend_w * HOUR_S:
             return None
+        needed_j = MOST_FLOOR * capacity_j
         if climate := self._forecast.climate(now_s):
-            if likely_j >= MOST_FLOOR * capacity_j + climate.darkest_j or climate.load_w[hour % 24] <= suspend_w:
+            if likely_j >= needed_j + climate.darkest_j or climate.load_w[hour % 24] <= suspend_w:
                 return None
-            needed_j = self._forecast.survival_j(climate, now_s, capacity_j)
-        else:
-            needed_j = MOST_FLOOR * capacity_j
+            if len(self.weather.hours) >= 24:  # before that, hours not yet seen would pass for a dark spell
+                needed_j = self._forecast.survival_j(climate, now_s, capacity_j)
         if likely_j >= needed_j or is_throttled(reading.solar_w, reading.load_w):  # then sleep would store nothing
             return None
         duration_s = self._nap_s(now_s, climate.night if climate else [False] * 24)

@@ -21,9 +21,11 @@ HISTORY_DAYS = 14
 DULL_DAYS = ((0.47, 0.25), (0.65, 0.1), (0.8, 0.05))
 # The rest of today is taken to be this share of what the last hours suggest.
 TODAY_TRUST, TODAY_HOURS, BRIGHTEST = 0.8, 2, 1.5
+# Shares of a usual day's sun that must have been watched before a day is judged. Twilight says little.
+ENOUGH_TODAY, ENOUGH_LAST_DAY = 0.04, 0.2
 # Whatever the forecast, a node keeps enough to sleep through two sunless days and the nights around them: snow on
 # the panel gives no warning. The lower bound covers a gauge that reads ten points high.
-SUNLESS_S, LEAST_FLOOR, MOST_FLOOR = 60 * HOUR_S, 0.12, 0.25
+SUNLESS_S, LEAST_FLOOR, MOST_FLOOR = 66 * HOUR_S, 0.12, 0.25
 
 Span = tuple[float, float]  # a value at the start of the hour, and at its end
 
@@ -100,7 +102,9 @@ class Forecast:
 
     def _survival(self, climate: Climate) -> Span:
         if "survival" not in self._spans:
-            worst = min(self._dull()[0], self._last_day, 1.0 if self._today is None else self._today)
+            hour = int(self._hour)
+            so_far = self._clearness(climate.sun_w, hour, 24 - _hours_left(climate, hour), ENOUGH_TODAY)
+            worst = min(self._dull()[0], self._last_day, 1.0 if so_far is None else so_far)
             days = [worst] * len(DULL_DAYS)
             sunless_j = self._settings.suspend_w * SUNLESS_S / EFFICIENCY
             floor_j = min(MOST_FLOOR * self._capacity_j, max(LEAST_FLOOR * self._capacity_j, sunless_j))
@@ -156,8 +160,8 @@ class Forecast:
 
     def _look_back(self, climate: Climate, hour: int) -> tuple[float, float | None]:
         """The clearness of the last 24 hours, and of the last few if the sun was up."""
-        last_day = self._clearness(climate.sun_w, hour, 24, 0.2)
-        today = self._clearness(climate.sun_w, hour, TODAY_HOURS, 0.04)
+        last_day = self._clearness(climate.sun_w, hour, 24, ENOUGH_LAST_DAY)
+        today = self._clearness(climate.sun_w, hour, TODAY_HOURS, ENOUGH_TODAY)
         return 1.0 if last_day is None else last_day, None if today is None else min(BRIGHTEST, today)
 
     def _clearness(self, usual_w: list[float], end: int, hours: int, enough: float) -> float | None:

@@ -14,7 +14,7 @@ _SPAN = re.compile(r"\s*(\d{1,2})(?::00)?\s*[-\u2013]\s*(\d{1,2})(?::00)?\s*")
 
 class BudgetSettings(Record):
     rule: str = Field("forecast", description=f"{', '.join(RULES)}, or your own as my_module:name")
-    floor: float = Field(0.35, ge=0, le=1, description="Share of the battery that `forecast` never spends on learning")
+    floor: float = Field(0.33, ge=0, le=1, description="Share of the battery that `forecast` never spends on learning")
     threshold_load: Literal["total", "base"] = Field(
         "total", description="P_sys of `threshold`: the whole load, or the load without learning"
     )

@@ -56,7 +56,7 @@ class Weather:
         if solar_w is None or load_w is None:
             from_s, solar_w, load_w = now_s, 0.0, 0.0
         elif from_s is None or now_s - from_s > LONGEST_GAP_S:
-            from_s, idle = now_s - GLIMPSE_S, False
+            from_s, now_s, idle = now_s, now_s + GLIMPSE_S, False
         stored_j, capacity_j = reading.stored_j, reading.capacity_j
         if stored_j is None or not capacity_j:
             full = stalled = False
