@@ -103,6 +103,7 @@ class Service:
 
     def start(self, run: Run) -> None:
         self._busy = True
+        self.worker.expect(run.cost)
         threading.Thread(target=self._work, args=(run.job,), daemon=True).start()
 
     def stop(self) -> None:
