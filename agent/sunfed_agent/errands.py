@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from sunfed.jobs import Apply, Check, Descend, Gather, Held, Train
+from sunfed.jobs import Apply, Check, Deployed, Descend, Gather, Held, Survey, Train
 from sunfed.messages import Invitation, Slot, Terms
 from sunfed.records import Blob, Record, seed_for
 from sunfed_agent.control.planner import Option
@@ -54,6 +54,20 @@ def shelf(duty: Duty) -> dict[Slot, Held]:
 
 def parts(held: Mapping[Slot, Held], *slots: Slot) -> tuple[Held, ...]:
     return tuple(held[slot] for slot in slots if slot in held)
+
+
+def deployable(terms: Terms, duty: Duty, ready: Mapping[Slot, Held]) -> Deployed | None:
+    """The invitation's adopted model, once all of it is here."""
+    if "adopted" not in ready or ("adopted-backbone" in ready) != ("adopted-backbone" in duty.invitation.routes):
+        return None
+    blobs = tuple(held.blob for held in parts(ready, "adopted-backbone", "adopted"))
+    return Deployed(card=terms.card, model=ready["adopted"].model, parts=blobs)
+
+
+def survey(knowledge: Knowledge) -> Survey:
+    terms = knowledge.terms
+    features = terms.card.features if terms and terms.card.has_generations else None
+    return Survey(stock=knowledge.stock, held_out=terms.held_out if terms else (), features=features)
 
 
 def job(name: str, terms: Terms, knowledge: Knowledge, state: NodeState, duty: Duty, option: Option) -> Record:

@@ -3,21 +3,27 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from sunfed.history import Hour
+from sunfed.jobs import Cost
+from sunfed.machine import Action, Log, Save
 from sunfed.messages import Features, Offer
 from sunfed.profile import Profile
 from sunfed.radio import Radio
 from sunfed.staging import MIN_CLASS_SAMPLES
-from sunfed.units import DAY_S
+from sunfed.units import DAY_S, HOUR_S
 from sunfed_agent.control import window
 from sunfed_agent.control.allowance import Allowance, Traffic
 from sunfed_agent.control.budget import Budget, Margin
 from sunfed_agent.control.planner import Limits, Plan, Planner, Situation, wire_bytes
 from sunfed_agent.control.settings import BudgetSettings
-from sunfed_agent.control.weather import Tally
+from sunfed_agent.control.weather import KEPT_HOURS, Tally
 from sunfed_agent.power.sensor import Reading
 from sunfed_agent.state import Duty, Knowledge, NodeState
+
+SURVEY_S = 3 * HOUR_S
+WARY_S = 7 * DAY_S  # after a crash in training, batches stay smaller for this long
 
 
 @dataclass(frozen=True)
@@ -36,19 +42,43 @@ class Choice(NamedTuple):
 
 
 class Means:
-    def __init__(self, setup: NodeSetup, saved: Mapping[str, Any]) -> None:
-        self._setup = setup
+    def __init__(self, setup: NodeSetup, saved: Mapping[str, Any], act: Callable[[Action], None]) -> None:
+        self._setup, self._act = setup, act
         tallies = (Tally.model_validate(value) for key, value in saved.items() if key.startswith("hour/"))
         self.budget = Budget(setup.budget, tallies)
         self.allowance = Allowance(setup.budget.monthly_mb * 1e6, Traffic.model_validate(saved.get("traffic", {})))
         self.reading, self.now_s = Reading(None, None, None, None), 0.0
-        self.learn(Knowledge.model_validate(saved.get("knowledge", {})))
+        self._know(Knowledge.model_validate(saved.get("knowledge", {})))
 
-    def learn(self, knowledge: Knowledge) -> None:
-        terms, profile = knowledge.terms, knowledge.corrections.applied(self._setup.profile)
-        self.knowledge = knowledge
-        self._terms_digest = terms.digest() if terms else None
-        self._planner = Planner(terms.card, terms.recipe, profile, knowledge.stock) if terms else None
+    def observe(self, reading: Reading, now_s: float, work_w: float) -> None:
+        self.reading, self.now_s = reading, now_s
+        if completed := self.budget.observe(reading, now_s, work_w):
+            for tally in completed:
+                self._act(Save(f"hour/{tally.hour % KEPT_HOURS}", tally))
+            last = completed[-1]
+            hour = Hour(
+                stored_j=reading.stored_j,
+                capacity_j=reading.capacity_j,
+                threshold_j=self.margin().threshold_j,
+                solar_w=last.solar_j / last.seen_s,
+                load_w=last.load_j / last.seen_s,
+            )
+            self._act(Log(hour))
+
+    def learn(self, **fields: Any) -> None:
+        knowledge = self.knowledge.changed(**fields)
+        if knowledge.crashed_batch and self.now_s - knowledge.crashed_s >= WARY_S:
+            knowledge = knowledge.changed(crashed_batch=None)
+        self._know(knowledge)
+        self._act(Save("knowledge", knowledge))
+
+    def correct(self, kind: Literal["train", "forward"], planned: Cost, metered: Cost) -> None:
+        corrections = self.knowledge.corrections
+        self.learn(corrections=corrections.changed(**{kind: getattr(corrections, kind).after(planned, metered)}))
+
+    def survey_is_due(self) -> bool:
+        surveyed_s = self.knowledge.surveyed_s
+        return surveyed_s is None or (self.now_s - surveyed_s >= SURVEY_S and self.margin().energy_j > 0)
 
     def margin(self) -> Margin:
         return self.budget.margin(self.reading, self.now_s)
@@ -89,7 +119,7 @@ class Means:
             terms=self._terms_digest,
             stored_j=self.reading.stored_j,
             margin_j=margin.energy_j,
-            spare_bytes=max(0, self.spare_bytes()),
+            spare_bytes=min(max(0, self.spare_bytes()), 1 << 48),
             link_bps=radio.rate_bps,
             samples=stock.samples,
             latency_s=plan.latency_s if plan else radio.latency_s(down_bytes, model_bytes),
@@ -100,8 +130,19 @@ class Means:
             features=self._features(),
             classes=None if introduced else stock.classes,
             expires_in_s=opened_s + window.OPEN_S - self.now_s,
-            next_in_s=max(0.0, self.budget.opening_s(earliest_s) - self.now_s),
+            next_in_s=min(max(0.0, self.budget.opening_s(earliest_s) - self.now_s), 365 * DAY_S),
         )
+
+    def _know(self, knowledge: Knowledge) -> None:
+        self.knowledge = knowledge
+        self._terms_digest: str | None = None
+        self._planner: Planner | None = None
+        if terms := knowledge.terms:
+            recipe, profile = terms.recipe, knowledge.corrections.applied(self._setup.profile)
+            if knowledge.crashed_batch:
+                smaller = tuple(batch for batch in recipe.batch if batch < knowledge.crashed_batch)
+                recipe = recipe.changed(batch=smaller or (min(recipe.batch),))
+            self._terms_digest, self._planner = terms.digest(), Planner(terms.card, recipe, profile, knowledge.stock)
 
     def _plan(self, planner: Planner, situation: Situation, duty: Duty | None) -> Plan | None:
         if not (duty and duty.invitation.work):

@@ -15,7 +15,7 @@ class SensingNode:
 
     def handle(self, event: Event, now_s: float) -> list[Action]:
         actions = self._node.handle(event, now_s, self._sensor.read(now_s))
-        if self._node.work_w != self._work_w:
-            self._work_w = self._node.work_w
-            self._sensor.note_job(self._work_w)
+        if (work_w := self._node.working.work_w) != self._work_w:
+            self._work_w = work_w
+            self._sensor.note_job(work_w)
         return actions

@@ -27,6 +27,13 @@ class NodeState(Record):
     residuals: dict[Work, str] = {}
     duty: Duty | None = None
 
+    def blobs(self) -> set[str]:
+        digests = {*(held.blob for held in self.held.values()), *self.residuals.values()}
+        if duty := self.duty:
+            digests |= {blob.digest for route in duty.invitation.routes.values() for blob in route.blobs}
+            digests |= {*duty.models.values(), *([duty.update.blob.digest] if duty.update else [])}
+        return digests
+
 
 class Knowledge(Record):
     """Changes rarely, so it is stored apart."""
@@ -37,3 +44,5 @@ class Knowledge(Record):
     gathered_s: float | None = None
     problem: str = ""  # why the survey failed
     corrections: Corrections = Corrections()
+    crashed_batch: int | None = None  # of the latest training that the worker did not survive
+    crashed_s: float = 0.0

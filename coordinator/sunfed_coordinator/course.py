@@ -14,6 +14,7 @@ from sunfed.messages import Offer, Routes, Slot
 from sunfed.units import WH_J
 from sunfed_coordinator.progress import Model, Progress
 from sunfed_coordinator.roster import Roster
+from sunfed_coordinator.selection import SMALL_FLEET
 from sunfed_coordinator.trial import Trial
 from sunfed_coordinator.versions import Version
 
@@ -23,12 +24,22 @@ NEW_DATA = 1.1  # growth that wakes a resting course
 TUNING_GAIN = 0.09
 HEAD_STEPS = 250  # that a new generation is expected to need
 VALIDATION_SAMPLES = 1000  # enough that more nodes need not be asked
+MAX_WAKINGS = 3  # so that a node whose training always fails cannot keep the fleet spending
 
 
 class Call(NamedTuple):
     work: Work | None
     offers: dict[str, Offer]  # of the nodes whose work would be of use
     lacking: set[str]  # classes that the step still waits for
+
+    def shortfall(self, offers: int) -> str:
+        """Say why nobody was invited."""
+        if not self.work:
+            return RESTING
+        if self.lacking:
+            names = ", ".join(name[:80] for name in sorted(self.lacking)[:5]) + ", ..." * (len(self.lacking) > 5)
+            return f"waiting for a node that can work and that holds: {names}"
+        return f"none of the {offers} nodes that offered was eligible"
 
 
 def can(offer: Offer, work: Work) -> bool:
@@ -61,9 +72,9 @@ class Course(NamedTuple):
         if not work:
             return Call(None, {}, set())
         heard, lacking = {pending.node for pending in self.roster.waiting(work).values()}, self.lacking(work)
-        useful = (node for node in offers if node not in heard and self.holds(node))
+        useful = [node for node in offers if node not in heard and self.holds(node)]
         if heard:
-            useful = (node for node in useful if not lacking.isdisjoint(self.holds(node)))
+            useful = self._adding_to(heard, useful)
         return Call(work, {node: offers[node] for node in useful}, lacking)
 
     def holds(self, node: str) -> Collection[str]:
@@ -124,10 +135,27 @@ class Course(NamedTuple):
         if not self.card.has_generations:
             grown = samples >= NEW_DATA * progress.settled_samples
             new_class = not self.roster.classes.keys() <= set(adopted.weights.classes)
-            return progress.begin("train") if grown or (new_class and samples != progress.settled_samples) else None
+            wakes = grown or (new_class and samples != progress.settled_samples) or self.newcomers(offers)
+            return progress.begin("train") if wakes else None
         if samples >= 2 * progress.tuned_samples and self._worth_tuning(adopted, offers):
             return progress.begin("train", trained=adopted.backbone, tuned_samples=samples)
         return None
+
+    def newcomers(self, offers: Mapping[str, Offer]) -> list[str]:
+        """The nodes that could train now and never have, as when they sleep while the others are awake."""
+        members = self.roster.members
+        fresh = [node for node in able_to(offers, "train") if not members[node].has_trained]
+        if self.card.has_generations or not fresh:
+            return []
+        teachers = (node for node, member in members.items() if member.has_trained)
+        return self._adding_to(teachers, (node for node in fresh if members[node].wakings < MAX_WAKINGS))
+
+    def _adding_to(self, heard: Iterable[str], others: Iterable[str]) -> list[str]:
+        """In a small fleet each of `others` adds something; in a large one, those with a class that `heard` lack."""
+        if len(self.roster.members) <= SMALL_FLEET:
+            return list(others)
+        classes = self._classes(heard)
+        return [node for node in others if not classes.issuperset(self.holds(node))]
 
     def _worth_tuning(self, adopted: Model, offers: Mapping[str, Offer]) -> bool:
         """Weigh the expected gain against all that a new generation costs: training, new features and a new head."""

@@ -7,26 +7,38 @@ model, evaluate. `_advance` looks only at the state, so the same code starts a s
 import math
 from typing import Any
 
-from sunfed import staging
-from sunfed.history import Round
-from sunfed.jobs import Create, Created, Evaluate, Evaluated, Failed, Work
-from sunfed.machine import Action, Connected, Done, Event, Fetched, Log, Misread, Received, Run, Save, Send, Timed, Told
-from sunfed.messages import Decline, Hello, Message, Offer, Pass, Standby, Terms, Update
+from sunfed.jobs import Create, Created, Evaluate, Evaluated, Failed
+from sunfed.machine import (
+    Action,
+    Connected,
+    Damaged,
+    Done,
+    Event,
+    Fetched,
+    Log,
+    Misread,
+    Received,
+    Run,
+    Save,
+    Send,
+    Timed,
+    Told,
+)
+from sunfed.messages import Decline, Message, Offer, Pass, Standby, Terms, Update
 from sunfed.records import Record
 from sunfed.units import DAY_S
-from sunfed_coordinator import absorbing, inviting
-from sunfed_coordinator.course import RESTING, Course
+from sunfed_coordinator import absorbing, inviting, minutes
+from sunfed_coordinator.course import Course
 from sunfed_coordinator.gathering import Gathering
 from sunfed_coordinator.progress import Advance, Advanced, Progress
 from sunfed_coordinator.roster import Roster
 from sunfed_coordinator.seating import Seating
 from sunfed_coordinator.selection import Selector
-from sunfed_coordinator.state import LATE, FleetState, OpenRound, Stranger
+from sunfed_coordinator.state import LATE, STOPPED, FleetState, OpenRound, Stranger
 from sunfed_coordinator.trial import Orders, Trial
 
 JOB_RETRY_S = 300.0
 MAX_STRANGERS = 1000
-MAX_NOTES = 50
 
 
 class Coordinator(Timed):
@@ -70,17 +82,18 @@ class Coordinator(Timed):
             case Received(node, _) | Misread(node, _) if node in self.orders.revoked:
                 pass
             case Received(node, message):
-                self.roster.strangers.drop(node)
                 self._hear(node, message)
             case Misread(node, problem):
                 self._name_stranger(node, problem)
             case Fetched(node, blob):
                 self._seating.accept(node, blob)
                 self._unsettled = True
+            case Damaged(node, _) if node in self._seating.announced:
+                self._seating.refuse(node, "its update arrived damaged twice")
             case Done(result):
                 self._collect(result)
             case Connected():
-                self._out += [Send(node, Hello()) for node in self.roster.members]
+                self._seating.greet()
             case Told(record):
                 self._obey(record)
         if not self._job and self._due(self._retry_at_s):
@@ -102,9 +115,11 @@ class Coordinator(Timed):
     def _hear_offer(self, node: str, offer: Offer) -> None:
         course, limit = self._course(), self.trial.round.max_samples
         if offer.samples > limit:
-            return self._name_stranger(node, f"it claims {offer.samples} samples, and round.max_samples is {limit}")
+            problem = f"it claims {offer.samples} samples, and round.max_samples is {limit}"
+            return self._name_stranger(node, problem, offer.turn)
         if offer.classes is not None and (problem := self.roster.introduce(node, offer.classes)):
-            return self._name_stranger(node, problem)
+            return self._name_stranger(node, problem, offer.turn)
+        self.roster.strangers.drop(node)
         if not (course and self._terms) or node not in self.roster.members or offer.terms != self._terms_digest:
             self._gathering.expect(node)
             return self._send(node, self._terms) if self._terms else None
@@ -126,11 +141,12 @@ class Coordinator(Timed):
         self._gathering.add(node, offer, self._now_s)
         self._send(node, Standby(turn=offer.turn, reason=self.waiting_for))
 
-    def _name_stranger(self, node: str, problem: str) -> None:
+    def _name_stranger(self, node: str, problem: str, turn: int = 0) -> None:
         strangers, stranger = self.roster.strangers, Stranger(problem=problem)
         if strangers.get(node) != stranger and len(strangers) < MAX_STRANGERS:
             strangers.put(node, stranger)
-        self._send(node, Standby(turn=0, reason=problem[:1000]))  # so that the node's own log shows it too
+        self._gathering.forget(node)
+        self._send(node, Standby(turn=turn, reason=problem[:1000]))  # so that the node's own log shows it too
 
     def _obey(self, record: Record) -> None:
         if isinstance(record, Trial):
@@ -139,28 +155,32 @@ class Coordinator(Timed):
             self._out += [Send(node, self._terms) for node in self.roster.members if self._terms]
         elif isinstance(record, Orders):
             self.orders = record
-            for node in sorted(self._seating.outstanding) if record.mode == "stopped" else ():
-                self._seating.refuse(node, "the trial is stopped")
-            for node in self.roster.members.keys() & record.revoked:
+            if record.mode == "stopped":
+                self._seating.refuse_outstanding(STOPPED)
+            elif self._rollbacks_due():
+                self._seating.refuse_outstanding("the model is being rolled back")
+            for node in sorted(self.roster.members.keys() & record.revoked):
                 self._seating.refuse(node, "this node is revoked")
                 self._gathering.forget(node)
                 self.roster.expel(node)
             self.waiting_for = "" if record.mode == "running" else f"the trial is {record.mode}"
-        self._unsettled = True
+        self._unsettled, self._retry_at_s = True, -math.inf
         self._gathering.stir()
 
     def _collect(self, result: Record) -> None:
         job, self._job = self._job, None
         self.failure = result if isinstance(result, Failed) else None
         match result:
-            case Created():
-                self._set(created=result, created_for=self.trial.recipe.prune)
+            case Created() if isinstance(job, Create):
+                self._set(created=result, created_for=job.recipe.prune)
                 self._publish_terms()
             case Advanced() if isinstance(job, Advance):
                 absorbing.book(self.roster, job, self._absorbing, result)
                 self._note(result.note, *(f"{node}: refused, as {why}" for node, why in result.refused.items()))
-                self._set(rollbacks=self.state.rollbacks + (job.step == "roll back"))
-                if job.step == "nominate":
+                if job.step == "roll back":
+                    done = len(self.orders.rollbacks) - len(self._rollbacks_due())
+                    self._set(rollbacks=(*self.orders.rollbacks[:done], job.round))
+                elif job.step == "nominate":
                     self._set(nominated_s=self._now_s)
                 self._move(result.progress)
                 if job.step == "begin" and self._terms:
@@ -201,7 +221,7 @@ class Coordinator(Timed):
         """Start the next job that the stored updates and the orders call for, if there is one."""
         state, adopted = self.state, course.progress.adopted
         self._note(*absorbing.drop_outdated(course))
-        back_to = self.orders.rollbacks[state.rollbacks :]
+        back_to = self._rollbacks_due()
         waited_s = self._now_s - state.nominated_s
         job, self._absorbing = absorbing.next_job(course, state.round, back_to[0] if back_to else None, waited_s)
         if job:
@@ -219,6 +239,8 @@ class Coordinator(Timed):
             return
         offers = gathering.offers(self._now_s)
         if progress := course.awakened(offers):
+            for node in course.newcomers(offers):
+                self.roster.amend(node, wakings=self.roster.members[node].wakings + 1)
             self._move(progress)
             return self._advance()
         if job := absorbing.growth(course, self.state.round):
@@ -232,7 +254,7 @@ class Coordinator(Timed):
                 self._set(cohort=cohort)
         passed = {} if course.staged else offers.keys() - invitations.keys()
         gathering.close([*invitations, *passed], wait_s, self._now_s)
-        self.waiting_for = "" if invitations else _shortfall(call.work, call.lacking, len(offers))
+        self.waiting_for = "" if invitations else call.shortfall(len(offers))
         # The staged course holds no round without work, but for one a day that records why.
         quiet_s = self._now_s - (self.state.closed_s or self._now_s)
         if call.work and offers and (invitations or not course.staged or quiet_s >= DAY_S):
@@ -250,27 +272,8 @@ class Coordinator(Timed):
             self._set(closed_s=self._now_s)
 
     def _close(self, round_: OpenRound) -> None:
-        state, adopted = self.state, self.state.progress and self.state.progress.adopted
         seats = {node: seat for node in self._seating.seated if (seat := self._seating.seat(node))}
-        refusals = [f"{node}: {seat.refusal}" for node, seat in seats.items() if seat.refusal]
-        model = adopted.weights.model if adopted and adopted.round else None
-        fresh = model != state.reported_model
-        row = Round(
-            number=state.round,
-            work=round_.work,
-            offers=round_.offers,
-            invited=len(seats),
-            updates=sum(seat.stored for seat in seats.values()),
-            adopted=fresh,
-            accuracy=state.evaluated.accuracy if state.evaluated else None,
-            by_class=state.evaluated.by_class if state.evaluated and fresh else {},
-            score=adopted.score.changed(by_class=adopted.score.by_class if fresh else {})
-            if adopted and adopted.score
-            else None,
-            note="; ".join(
-                [*state.notes, *refusals[:MAX_NOTES], *(staging.lookalikes(self.roster.classes) if fresh else ())]
-            ),
-        )
+        row, model = minutes.of_round(self.state, round_, seats, self.roster.classes)
         self._set(open=None, notes=(), closed_s=self._now_s, reported_model=model)
         self._seating.seated = []
         self._gathering.stir()
@@ -281,6 +284,12 @@ class Coordinator(Timed):
     def _course(self) -> Course | None:
         created, progress = self.state.created, self.state.progress
         return Course(self.trial, created.card, progress, self.roster) if created and progress else None
+
+    def _rollbacks_due(self) -> tuple[int, ...]:
+        """Compared by value, so that an order still counts after the file of orders was deleted and begun again."""
+        asked, done = self.orders.rollbacks, self.state.rollbacks
+        same = next((at for at, pair in enumerate(zip(asked, done, strict=False)) if pair[0] != pair[1]), len(done))
+        return asked[same:]
 
     def _move(self, progress: Progress) -> None:
         self._set(progress=progress)
@@ -303,7 +312,7 @@ class Coordinator(Timed):
 
     def _note(self, *notes: str) -> None:
         if any(notes):
-            self._set(notes=(*self.state.notes, *filter(None, notes))[-MAX_NOTES:])
+            self._set(notes=(*self.state.notes, *filter(None, notes))[-minutes.MAX_NOTES :])
 
     def _act(self, action: Action) -> None:
         self._out.append(action)
@@ -318,12 +327,3 @@ class Coordinator(Timed):
     def _set(self, **fields: Any) -> None:
         self.state = self.state.changed(**fields)
         self._out.append(Save("state", self.state))
-
-
-def _shortfall(work: Work | None, lacking: set[str], offers: int) -> str:
-    if not work:
-        return RESTING
-    if lacking:
-        names = ", ".join(name[:80] for name in sorted(lacking)[:5]) + ", ..." * (len(lacking) > 5)
-        return f"waiting for a node that can work and that holds: {names}"
-    return f"none of the {offers} nodes that offered was eligible"

@@ -5,13 +5,14 @@ from collections.abc import Callable
 
 from sunfed.history import Contribution
 from sunfed.machine import Action, Fetch, Log, Send
-from sunfed.messages import Invitation, Receipt, Update
+from sunfed.messages import Hello, Invitation, Receipt, Update
 from sunfed.records import Blob
 from sunfed_coordinator.progress import Progress
 from sunfed_coordinator.roster import Roster
-from sunfed_coordinator.state import LATE, Pending, Seat
+from sunfed_coordinator.state import LATE, STOPPED, Pending, Seat
 
 FIRST_REMINDER_S = 30.0
+GROWTH = 2  # a node may count its data again between its offer and its work
 
 
 class Seating:
@@ -60,7 +61,7 @@ class Seating:
             self.refuse(node, "it came after the model that it was for had been replaced")
         elif update.blob.size_bytes > largest_bytes:
             self.refuse(node, f"{update.blob.size_bytes} bytes is more than the model could need")
-        elif work in ("train", "head") and not 0 < update.samples <= samples:
+        elif work in ("train", "head") and not 0 < update.samples <= GROWTH * samples:
             self.refuse(node, f"it claims {update.samples} samples, and offered {samples}")
         else:
             self.announced[node] = update
@@ -82,6 +83,17 @@ class Seating:
         if seat := self.seat(node):
             self.settle(node, refusal=refusal)
             self._act(Send(node, Receipt(round=seat.invitation.round, refusal=refusal)))
+
+    def refuse_outstanding(self, refusal: str) -> None:
+        for node in sorted(self.outstanding):
+            self.refuse(node, refusal)
+
+    def greet(self) -> None:
+        """A working node sends nothing, so one that may have missed the order to stop is told again."""
+        for node, member in self._roster.members.items():
+            self._act(Send(node, Hello()))
+            if member.seat and member.seat.refusal == STOPPED:
+                self._act(Send(node, Receipt(round=member.seat.invitation.round, refusal=STOPPED)))
 
     def settle(self, node: str, stored: bool = False, refusal: str = "") -> None:
         if seat := self.seat(node):

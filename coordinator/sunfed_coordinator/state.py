@@ -6,6 +6,7 @@ from sunfed.records import Record
 from sunfed_coordinator.progress import Progress
 
 LATE = "no update came before the deadline"
+STOPPED = "the trial is stopped"
 
 
 class Seat(Record):
@@ -27,6 +28,7 @@ class Member(Record):
     initial_j: float = 0.0
     times: int = 0  # that it was invited to learn
     has_trained: bool = False
+    wakings: int = 0  # of a resting course, so that it could train for the first time
     refused_statistics: str | None = None  # not to be asked for again
     seat: Seat | None = None  # its latest
 
@@ -74,4 +76,4 @@ class FleetState(Record):
     closed_s: float | None = None
     notes: tuple[str, ...] = ()  # for the next round's row
     cohort: tuple[str, ...] = ()
-    rollbacks: int = 0  # orders carried out
+    rollbacks: tuple[int, ...] = ()  # the orders that have been carried out

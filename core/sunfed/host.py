@@ -1,6 +1,7 @@
 """Carries out a state machine's actions through ports. The services and the emulator differ only in those ports."""
 
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from sunfed.machine import (
     Event,
     Fetch,
     Fetched,
+    Hush,
     Log,
     Machine,
     Misread,
@@ -60,6 +62,7 @@ class Host:
         self.machine = machine
         self._ports = ports
         self._transfers = Transfers(ports.inbox)
+        self._hushed_until_s = -math.inf
 
     def wake_at_s(self) -> float:
         return min(self.machine.wake_at_s(), self._transfers.wake_at_s())
@@ -100,9 +103,12 @@ class Host:
             self.handle(Damaged(self.name, want.digest), now_s)
 
     def _send(self, peer: str, message: Message, now_s: float) -> None:
+        if now_s < self._hushed_until_s:
+            return
         payload = messages.encode(message)
         self._count(payload, now_s)
-        self._ports.send(peer, message, payload)
+        if now_s >= self._hushed_until_s:
+            self._ports.send(peer, message, payload)
 
     def _count(self, payload: bytes, now_s: float) -> None:
         if actions := self.machine.carried(len(payload), now_s):
@@ -122,6 +128,8 @@ class Host:
                     queue += self._transfers.fetch(peer, blobs, now_s)
                 case Fetched() | Damaged():
                     queue += self.machine.handle(action, now_s)
+                case Hush(until_s):
+                    self._hushed_until_s = until_s
                 case _:
                     outward.append(action)
         durable = ports.commit()

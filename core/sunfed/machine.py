@@ -88,6 +88,12 @@ class Suspend(NamedTuple):
     reason: str
 
 
+class Hush(NamedTuple):
+    """Send nothing at all before this time."""
+
+    until_s: float
+
+
 class Save(NamedTuple):
     """Keep `record` under `key`, or forget the key. No receipt, update or invitation leaves until it is on disk."""
 
@@ -102,7 +108,7 @@ class Log(NamedTuple):
 
 
 Event = Tick | Connected | Received | Misread | Fetched | Damaged | Done | Told
-Action = Send | Fetch | Run | Stop | Suspend | Save | Log
+Action = Send | Fetch | Run | Stop | Suspend | Hush | Save | Log
 
 
 class Machine(Protocol):

@@ -52,7 +52,7 @@ class JobMeter:
         self._mark: tuple[float, float] | None = None  # the time and the meter, when a job last began or ended
 
     def idle(self, board_j: float | None, now_s: float) -> None:
-        """Call for each reading while no job runs, or with no meter after a suspend."""
+        """Call for each reading while the board is awake and no job runs."""
         if board_j is None or self._mark is None:
             self.mark(board_j, now_s)
         elif (span_s := now_s - self._mark[0]) >= SHORTEST_IDLE_S:

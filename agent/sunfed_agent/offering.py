@@ -1,0 +1,72 @@
+"""A node's offer, from the opening of its window to its answer. Nothing here is stored: a reboot offers afresh."""
+
+import math
+
+from sunfed.history import Turn
+from sunfed.jobs import Deployed
+from sunfed.messages import Offer, Pass, Standby
+from sunfed_agent.control.budget import SAMPLE_S
+from sunfed_agent.means import Means
+from sunfed_agent.state import NodeState
+
+SILENT = "the coordinator did not answer"
+
+
+class Offering:
+    def __init__(self, means: Means, serves: bool) -> None:
+        self._means = means
+        self.opened_s: float | None = None
+        self.offer: Offer | None = None
+        self.introduced = False  # the coordinator has heard this node's classes
+        self.serving_at_s = -math.inf if serves else math.inf  # no adopted model is asked for before this
+        self.silence = SILENT  # why an offer would go unanswered
+        self._standby: Standby | None = None
+        self._review_at_s = -math.inf
+
+    def opening_s(self, earliest_s: float | None) -> float:
+        if self.opened_s is None:
+            earliest_s = earliest_s or -math.inf
+            self.opened_s = max(self._means.budget.opening_s(max(self._means.now_s, earliest_s)), earliest_s)
+        return self.opened_s
+
+    def make(self, state: NodeState, deployed: Deployed | None) -> Offer:
+        self.offer, self._standby = self._draft(state, deployed), None
+        return self.offer
+
+    def hear(self, answer: Standby | Pass) -> Offer | None:
+        """Return the offer that this answers, if it still stands."""
+        if not (self.offer and answer.turn == self.offer.turn):
+            return None
+        self.introduced |= self.offer.classes is not None
+        self._standby = answer if isinstance(answer, Standby) else None
+        return self.offer
+
+    def is_outdated(self, state: NodeState, deployed: Deployed | None) -> bool:
+        """Whether the standing offer is wrong about what the node can afford. It looks only every few minutes."""
+        if not (self.offer and self._standby) or self._means.now_s < self._review_at_s:
+            return False
+        return _standing(self.offer) != _standing(self._draft(state, deployed))
+
+    def lapsed(self) -> Turn:
+        """The row for a window that has closed without an invitation."""
+        offer, standby, means = self.offer, self._standby, self._means
+        if offer and standby:
+            unasked = offer.margin_j > 0 and bool(standby.reason) and offer.samples > 0
+            reason = standby.reason if unasked else offer.reason or "not invited"
+            return Turn(round=None, margin_j=offer.margin_j, unasked=unasked, reason=reason)
+        silence = "the month's data allowance is spent" if means.allowance.is_spent else self.silence
+        return Turn(round=None, margin_j=means.margin().energy_j, reason=silence if offer else "it was off or asleep")
+
+    def close(self) -> None:
+        self.opened_s = self.offer = self._standby = None
+        self.silence = SILENT
+
+    def _draft(self, state: NodeState, deployed: Deployed | None) -> Offer:
+        now_s = self._means.now_s
+        self._review_at_s = now_s + SAMPLE_S / 2
+        serving = (deployed.model if deployed else "nothing") if now_s >= self.serving_at_s else None
+        return self._means.offer(state, self.opening_s(state.earliest_s), serving, self.introduced)
+
+
+def _standing(offer: Offer) -> tuple[bool, bool]:
+    return offer.margin_j > 0, offer.cost_j is not None
