@@ -70,8 +70,8 @@ class Forwards:
             return TORCH
         try:
             self._file(FLOAT)
-        except InputError as error:
-            log.warning("Features come from torch, because %s", error)
+        except InputError as fault:
+            log.warning("Features come from torch, because %s", fault)
             return TORCH
         if self.card.sizes[0].macs < SMALL_MACS:
             return FLOAT
