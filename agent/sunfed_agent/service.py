@@ -1,25 +1,53 @@
 """`sunfed agent`: the node on a real broker, with a worker process for torch."""
 
 import logging
+import threading
 from collections.abc import Callable
 from contextlib import closing
+from importlib.metadata import version
 from pathlib import Path
 
-from sunfed.history import Inferred, Slept, Turn
+from sunfed import presence, words
+from sunfed.history import KEPT_DAYS, NODE_ROWS, WHOLE_ROWS, Inferred, Slept, Turn
+from sunfed.machine import Told
 from sunfed.profile import load_profile
 from sunfed.radio import Radio
 from sunfed.records import Record
 from sunfed.service import Service
 from sunfed.task import Workbench
+from sunfed.units import DAY_S
 from sunfed_agent.means import NodeSetup
 from sunfed_agent.node import Node
 from sunfed_agent.power.sensor import Sensor
+from sunfed_agent.reporting import REPORT_S, Reporter
 from sunfed_agent.sensing import SensingNode
 from sunfed_agent.serving import Watcher
 from sunfed_agent.settings import AgentSettings
 from sunfed_agent.suspend import Suspender
 
 logger = logging.getLogger(__name__)
+
+
+class Upkeep:
+    """Turns many small inferences into one row of history, and prunes that history once a day."""
+
+    def __init__(self, service: Service, name: str, inference_w: float) -> None:
+        self._service, self._name, self._inference_w = service, name, inference_w
+        self._lock, self._samples, self._time_s = threading.Lock(), 0, 0.0
+        self._prune_at_s = 0.0
+
+    def note_inference(self, samples: int, time_s: float) -> None:
+        with self._lock:
+            self._samples, self._time_s = self._samples + samples, self._time_s + time_s
+
+    def rows(self) -> list[Told]:
+        if (now_s := self._service.clock.now_s()) >= self._prune_at_s:
+            self._prune_at_s = now_s + DAY_S
+            self._service.store.prune(NODE_ROWS.values(), self._name, now_s - KEPT_DAYS * DAY_S, WHOLE_ROWS)
+        with self._lock:
+            row = Inferred(samples=self._samples, energy_j=self._time_s * self._inference_w)
+            self._samples, self._time_s = 0, 0.0
+        return [Told(row)] if row.samples else []
 
 
 def serve(settings: AgentSettings, make_sensor: Callable[[float], Sensor]) -> None:
@@ -34,20 +62,23 @@ def serve(settings: AgentSettings, make_sensor: Callable[[float], Sensor]) -> No
         if settings.power.source not in ("mains", "trace"):
             logger.warning("This node will not suspend to save its battery until `sunfed doctor` has seen it wake")
     node = Node(NodeSetup(settings.name, budget, profile, lambda _turn: radio), service.saved())
-
-    def note_inference(samples: int, time_s: float) -> None:
-        service.log(Inferred(samples=samples, energy_j=time_s * profile.row("forward", 64).extra_w))
-
-    now_s = service.clock.now_s()
-    with closing(make_sensor(now_s)) as sensor, closing(Watcher(settings, note_inference)) as watcher:
+    upkeep = Upkeep(service, settings.name, profile.row("forward", 64).extra_w)
+    service.poll(upkeep.rows, REPORT_S)
+    now_s, release = service.clock.now_s(), version("sunfed")
+    with (
+        presence.announced(folder),
+        closing(make_sensor(now_s)) as sensor,
+        closing(Watcher(settings, upkeep.note_inference)) as watcher,
+    ):
         watcher.start()
-        logger.info("Node %s, with %s costs for %s", settings.name, profile.source, profile.board)
-        service.run(SensingNode(node, sensor, now_s), _log, lambda: True)
+        logger.info("Node %s, release %s, with %s costs for %s", settings.name, release, profile.source, profile.board)
+        reporter = Reporter(SensingNode(node, sensor, now_s), node, release, service.saved(), now_s)
+        service.run(reporter, _log, lambda: True)
 
 
 def _log(row: Record) -> None:
     if isinstance(row, Turn):
-        outcome = f"{row.did}, for about {row.energy_j:.3g} J" if row.work else "sat out"
-        logger.info("Round %s: %s%s", row.round or "-", outcome, row.reason and f" ({row.reason})")
+        spent = f", for about {words.energy(row.energy_j)}" if row.work else ""
+        logger.info("Round %s: %s%s", row.round or "-", row.outcome, spent)
     elif isinstance(row, Slept):
-        logger.info("Sleeping for %.0f minutes: %s", row.duration_s / 60, row.reason)
+        logger.info("Sleeping for %s: %s", words.span(row.duration_s), row.reason)

@@ -2,18 +2,24 @@
 
 import logging
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
+from sunfed import presence
 from sunfed.errors import InputError
-from sunfed.history import Round
+from sunfed.history import COORDINATOR_ROWS, NODE_ROWS, WHOLE_ROWS, Round
 from sunfed.machine import Told
-from sunfed.messages import COORDINATOR
+from sunfed.messages import COORDINATOR, Message
 from sunfed.records import Record
 from sunfed.service import Service
 from sunfed.settings import read_toml, validate
 from sunfed.task import Workbench
+from sunfed.units import DAY_S
 from sunfed_coordinator import orders
+from sunfed_coordinator.heard import Condition
 from sunfed_coordinator.jobs import own_selector, run_job
+from sunfed_coordinator.listening import Listener
+from sunfed_coordinator.report.server import serving
 from sunfed_coordinator.rounds import Coordinator
 from sunfed_coordinator.settings import CoordinatorSettings
 from sunfed_coordinator.state import FleetState
@@ -22,6 +28,7 @@ from sunfed_coordinator.trial import Trial
 logger = logging.getLogger(__name__)
 
 WATCH_S = 1.0
+PRUNE_S = 30.0  # one node at a time, so that no message waits long
 
 
 class Subject(Record):
@@ -74,15 +81,51 @@ class Operator:
         return new
 
 
+class CountingService(Service):
+    """Counts the bytes that come from nodes and go to them."""
+
+    bytes_up = bytes_down = 0
+
+    def _on_message(self, peer: str, payload: bytes) -> None:
+        self.bytes_up += len(payload)
+        super()._on_message(peer, payload)
+
+    def _send(self, peer: str, message: Message, payload: bytes) -> None:
+        self.bytes_down += len(payload)
+        super()._send(peer, message, payload)
+
+
+class Pruner:
+    def __init__(self, service: Service, keep_days: float) -> None:
+        self._service, self._keep_s = service, keep_days * DAY_S
+        self._owners: list[str] = []
+        self._due_s = service.clock.now_s() + PRUNE_S
+
+    def step(self) -> None:
+        store, now_s = self._service.store, self._service.clock.now_s()
+        if now_s < self._due_s:
+            return
+        if not self._owners:
+            self._owners = [*(key.removeprefix("heard/") for key in store.load(COORDINATOR, "heard/")), COORDINATOR]
+        owner = self._owners.pop()
+        kinds = COORDINATOR_ROWS if owner == COORDINATOR else NODE_ROWS.values()
+        store.prune(kinds, owner, now_s - self._keep_s, WHOLE_ROWS)
+        self._due_s = now_s + (PRUNE_S if self._owners else DAY_S / 4)
+
+
 def serve(config: Path) -> None:
     settings = validate(CoordinatorSettings, read_toml(config), config)
     folder, selector = Path(settings.state_dir), own_selector(settings)
     bench = Workbench(task=settings.task, compute=settings.compute, seed=settings.seed, folder=str(folder / "work"))
-    service = Service(COORDINATOR, folder, settings.broker, bench, None)
+    service = CountingService(COORDINATOR, folder, settings.broker, bench, None)
     service.run_job = partial(run_job, service.blobs, service.worker.run)
     _check_subject(service, settings)
     coordinator = Coordinator(settings, service.saved(), selector)
-    service.poll(Operator(config, settings, coordinator).changes, WATCH_S)
+    operator, pruner = Operator(config, settings, coordinator), Pruner(service, settings.keep_days)
+
+    def chores() -> list[Told]:
+        pruner.step()
+        return operator.changes()
 
     def running() -> bool:
         # Later, a trial is worth more than its test folder.
@@ -90,8 +133,14 @@ def serve(config: Path) -> None:
             raise InputError(coordinator.failure.reason)
         return not coordinator.finished
 
-    logger.info("Method %s, %d rounds so far. Waiting for offers", settings.method, coordinator.state.round)
-    service.run(coordinator, _log_round, running, first=Told(orders.read(folder)))
+    service.poll(chores, WATCH_S)
+    with presence.announced(folder), serving(settings.page, folder) as address:
+        condition = Condition(release=version("sunfed"), page=address)
+        listener = Listener(
+            coordinator, service.saved(), condition, service.store.log, lambda: (service.bytes_up, service.bytes_down)
+        )
+        logger.info("Method %s, %d rounds so far. Waiting for offers", settings.method, coordinator.state.round)
+        service.run(listener, _log_round, running, first=Told(orders.read(folder)))
 
 
 def _check_subject(service: Service, settings: CoordinatorSettings) -> None:

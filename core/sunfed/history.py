@@ -34,6 +34,12 @@ class Turn(Record):
     def did(self) -> str:
         return str(self.config or _WORDS.get(self.work or "", ""))
 
+    @property
+    def outcome(self) -> str:
+        if self.work:
+            return "; ".join(filter(None, [self.did, self.reason]))
+        return f"{'idle' if self.unasked else 'sat out'}: {self.reason}"
+
 
 class Slept(Record):
     duration_s: float
@@ -78,3 +84,20 @@ class Round(Record):
     by_class: dict[str, float]
     score: Score | None  # of the adopted model
     note: str = ""
+
+
+class Totals(Record):
+    """Running totals for the whole fleet, logged as each round closes."""
+
+    cpu_s: float | None = None  # of an emulated run
+    learning_energy_j: float = 0.0
+    bytes_up: int = 0
+    bytes_down: int = 0
+
+
+# What a node logs, and sends to the coordinator under these names.
+NODE_ROWS: dict[str, type[Record]] = {kind.__name__: kind for kind in (Hour, Turn, Slept, Inferred)}
+COORDINATOR_ROWS = (Contribution, Round, Totals)
+
+KEPT_DAYS = 400
+WHOLE_ROWS = 20_000  # of one kind and owner; before these, one row an hour is kept

@@ -15,9 +15,13 @@ VERSION = 1
 CHUNK_BYTES = 64 * 1024
 MAX_MESSAGE_BYTES = 256 * 1024
 LATEST_S = 14 * 86400.0  # how long after its deadline an update is still offered
+MAX_REPORT_ROWS, MAX_ROW_BYTES = 64, 2048
+MAX_HELD_BACK = 8
 COORDINATOR = "@coordinator"  # no node can have this name
 
 Seconds = Annotated[float, Field(ge=0, le=400 * 86400)]
+Label = Annotated[str, Field(max_length=64)]
+Figure = Annotated[float, Field(ge=-1e16, le=1e16)]  # so that no sum of them overflows
 # The part that a model plays on a node. A model with generations is a backbone and a head, and others are whole.
 Slot = Literal["trained", "backbone", "head", "candidate", "adopted-backbone", "adopted"]
 Routes = dict[Slot, Route]
@@ -142,7 +146,50 @@ class Chunk(Record):
     data: Annotated[bytes, Field(strict=True, min_length=1, max_length=CHUNK_BYTES)]
 
 
-Message = Hello | Terms | Offer | Standby | Pass | Invitation | Decline | Update | Receipt | Want | Chunk
+class Status(Record):
+    """How a node stands, for people to read. No decision rests on it. None is unknown."""
+
+    release: Label
+    costs: Label  # whether its cost table was measured or assumed
+    mains: bool
+    stored_j: Figure | None
+    capacity_j: Figure | None
+    reserve_j: Figure | None
+    load_w: Figure | None  # the mean of the last whole hour
+    reason: Text  # why it cannot work now
+    used_bytes: Count  # in the last 31 days, keep-alives included
+    monthly_bytes: Figure
+    held_back: Annotated[tuple[Label, ...], Field(max_length=MAX_HELD_BACK)]  # the first of those classes
+    asleep: bool  # until the next report
+    next_in_s: Seconds  # until the next report
+
+
+class Report(Record):
+    """A node's status, with the oldest rows of its history that the coordinator has not yet noted."""
+
+    kind: Literal["report"] = "report"
+    journal: Count  # changes when the node's numbering of rows starts again
+    clock_s: Figure  # the node's own, which only tells a late report from a new one
+    status: Status
+    first: Count  # the number of the first row
+    # Age in seconds, kind, and the row packed by itself, so that one which cannot be read holds up no other.
+    rows: Annotated[
+        tuple[tuple[Count, Label, Annotated[bytes, Field(strict=True, max_length=MAX_ROW_BYTES)]], ...],
+        Field(max_length=MAX_REPORT_ROWS),
+    ] = ()
+
+
+class Noted(Record):
+    """Answers a report: no row numbered below `next` is wanted again."""
+
+    kind: Literal["noted"] = "noted"
+    journal: Count
+    next: Count
+
+
+Message = (
+    Hello | Terms | Offer | Standby | Pass | Invitation | Decline | Update | Receipt | Want | Chunk | Report | Noted
+)
 
 
 @cache

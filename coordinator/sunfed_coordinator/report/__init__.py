@@ -1,1 +1,1 @@
-"""Tables and a page, made from the history in a store."""
+"""Status, tables, metrics and a page, made from a store that they only read."""

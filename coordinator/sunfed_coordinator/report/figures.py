@@ -1,72 +1,191 @@
-"""The report's plots, as plain Plotly figures: dictionaries cost nothing to import or to build."""
+"""The page's plots, as plain Plotly figures: dictionaries cost nothing to import or to build."""
 
 import html
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
+from sunfed.status import Timeline
 from sunfed.store import Row
 from sunfed.units import DAY_S, WH_J
+from sunfed.words import printable
+from sunfed_coordinator.heard import Sums
+from sunfed_coordinator.report.fleet import accuracies
 
 Figure = dict[str, Any]
 
-BLUE, ORANGE, GREEN, GREY, YELLOW = "#0072b2", "#d55e00", "#009e73", "#767676", "rgba(240,200,40,.35)"
-MAX_LABELS = 40  # beyond this, configurations show on hover only
+BLUE, ORANGE, GREEN, GREY, PURPLE = "#0072b2", "#d55e00", "#009e73", "#767676", "#a4508b"
+YELLOW, PALE = "rgba(240,190,30,.4)", "#c9ced6"
+MAX_LABELS = 30
+MAX_LABEL_CHARS = 18
 
 
-def _layout(x_title: str, y_title: str, height_px: int) -> Figure:
-    return {
+def label(text: str) -> str:
+    """Plotly reads a subset of HTML in every string, links included."""
+    return html.escape(printable(text), quote=False)
+
+
+def _figure(data: Iterable[Figure], x_title: str, y_title: str, height_px: int = 260, **y_axis: Any) -> Figure:
+    layout = {
         "height": height_px,
-        "margin": {"l": 60, "r": 50, "t": 30, "b": 45},
+        "margin": {"l": 10, "r": 10, "t": 28, "b": 10},
+        "showlegend": True,
         "legend": {"orientation": "h", "y": 1, "yanchor": "bottom"},
-        "xaxis": {"title": {"text": x_title}, "zeroline": False},
-        "yaxis": {"title": {"text": y_title}, "rangemode": "tozero"},
+        "xaxis": {"title": {"text": x_title, "standoff": 6}, "zeroline": False, "automargin": True},
+        "yaxis": {"title": {"text": y_title, "standoff": 6}, "rangemode": "tozero", "automargin": True, **y_axis},
     }
+    return {"data": [trace for trace in data if any(value is not None for value in trace["y"])], "layout": layout}
 
 
-def accuracy(rounds: Sequence[Row]) -> Figure:
-    records = [row.record for row in rounds]
-    line = {
-        "x": [record.number for record in records],
-        "y": [record.accuracy for record in records],
-        "text": [f"day {row.at_s / DAY_S:.1f}, {row.record.updates} nodes" for row in rounds],
-        "mode": "lines+markers" if len(records) <= MAX_LABELS else "lines",
-        "line": {"color": BLUE},
-        "hovertemplate": "round %{x}: %{y:.1%}<br>%{text}<extra></extra>",
-    }
-    layout = _layout("Round", "Test accuracy", 300)
-    layout["yaxis"] |= {"tickformat": ".0%", "range": [0, 1.02]}
-    return {"data": [line], "layout": layout}
+def _line(name: str, x: Sequence[Any], y: Sequence[float | None], color: str, **line: Any) -> Figure:
+    mode = "lines+markers" if len(x) <= MAX_LABELS else "lines"
+    return {"name": name, "x": x, "y": y, "mode": mode, "marker": {"size": 5}, "line": {"color": color, **line}}
 
 
-def node(hours: Sequence[Row], turns: Sequence[Row]) -> Figure:
-    """One node's battery against its threshold, over its sun, with what it did at each turn."""
-    days = [round(row.at_s / DAY_S, 4) for row in hours]
+def _short(value: float | None, divisor: float = 1.0) -> float | None:
+    return None if value is None else float(f"{value / divisor:.4g}")
 
-    def series(name: str, field: str, divisor: float, **style: Any) -> Figure:
-        values = (getattr(row.record, field) for row in hours)
-        rounded = [None if value is None else round(value / divisor, 2) for value in values]
-        return {"name": name, "x": days, "y": rounded, "mode": "lines", **style}
 
-    def marks(name: str, rows: list[Row], **marker: Any) -> Figure:
-        text = [html.escape(row.record.did or row.record.reason) for row in rows]
-        at = {"x": [round(row.at_s / DAY_S, 4) for row in rows], "y": [0.07] * len(rows), "yaxis": "y3"}
-        return at | {
-            "name": name,
-            "text": text,
-            "mode": "markers",
-            "marker": {"size": 10, **marker},
-            "hoverinfo": "text",
-        }
+def _energy_unit(largest_j: float) -> tuple[str, float]:
+    return ("Wh", WH_J) if largest_j >= WH_J else ("J", 1.0)
+
+
+def _accuracy(rounds: Sequence[Row], x: Sequence[Any], x_title: str) -> Figure:
+    scores = [accuracies(row.record) for row in rounds]
+    data = [
+        _line("Test", x, [_short(test) for test, _ in scores], BLUE),
+        _line("Validation", x, [_short(validation) for _, validation in scores], ORANGE, dash="dot"),
+    ]
+    return _figure(data, x_title, "Accuracy", tickformat=".0%", hoverformat=".1%", range=[0, 1.02])
+
+
+def _numbers(rounds: Sequence[Row]) -> list[int]:
+    return [row.record["number"] for row in rounds]
+
+
+def accuracy_by_round(rounds: Sequence[Row]) -> Figure:
+    return _accuracy(rounds, _numbers(rounds), "Round")
+
+
+def accuracy_by_energy(rounds: Sequence[Row], totals: Sequence[Row]) -> Figure:
+    spent_j = [row.record["learning_energy_j"] for row in totals]
+    unit, unit_j = _energy_unit(max(spent_j, default=0))
+    return _accuracy(rounds, [round(energy_j / unit_j, 4) for energy_j in spent_j], f"Learning energy, {unit}")
+
+
+def _name_axis(figure: Figure, names: Sequence[str]) -> Figure:
+    """Positions stand in for names, which Plotly might otherwise read as numbers or dates."""
+    ticks = [label(name if len(name) <= MAX_LABEL_CHARS else f"{name[: MAX_LABEL_CHARS - 1]}…") for name in names]
+    axis = {"tickvals": list(range(len(names))), "ticktext": ticks} if len(names) <= MAX_LABELS else {}
+    figure["layout"]["xaxis"] |= axis | {"showgrid": False}
+    for trace in figure["data"]:
+        trace |= {"x0": 0, "dx": 1, "hovertext": [label(name) for name in names], "hoverinfo": "text+y+name"}
+    return figure
+
+
+def _bars(name: str, y: Sequence[float | None], color: str) -> Figure:
+    return {"name": name, "type": "bar", "y": y, "marker": {"color": color}}
+
+
+def accuracy_by_class(by_class: Mapping[str, tuple[float | None, float | None]]) -> Figure:
+    names, cut = list(by_class), len(by_class) > MAX_LABELS
+    if cut:
+        names = sorted(names, key=lambda name: min(x for x in by_class[name] if x is not None))[:MAX_LABELS]
+    data = [
+        _bars("Test", [_short(by_class[name][0]) for name in names], BLUE),
+        _bars("Validation", [_short(by_class[name][1]) for name in names], ORANGE),
+    ]
+    title = f"The weakest {MAX_LABELS} of {len(by_class):,} classes" if cut else "Class"
+    return _name_axis(_figure(data, title, "Accuracy", tickformat=".0%", range=[0, 1.02]), names)
+
+
+def nodes_by_round(rounds: Sequence[Row]) -> Figure:
+    def count(name: str, key: str, color: str, **line: Any) -> Figure:
+        return _line(name, _numbers(rounds), [row.record[key] for row in rounds], color, shape="hvh", **line)
+
+    data = [count("Offered", "offers", PALE, width=6), count("Invited", "invited", GREY, dash="dot")]
+    return _figure([*data, count("Sent an update", "updates", GREEN)], "Round", "Nodes")
+
+
+def turns_by_node(sums: Mapping[str, Sums]) -> Figure:
+    names, many = list(sums), len(sums) > MAX_LABELS
+    if many:
+        names.sort(key=lambda name: -sums[name].updates)
+    data = [
+        _bars("Updates", [sums[name].updates for name in names], GREEN),
+        _bars("Sat out", [sums[name].sat_out for name in names], PALE),
+    ]
+    if many:  # one shape draws much faster than a thousand
+        data = [trace | {"type": "scatter", "stackgroup": "turns", "line": {"width": 0}} for trace in data]
+    figure = _figure(data, "Nodes, the most active first" if many else "Node", "Turns")
+    figure["layout"] |= {"barmode": "stack", "legend": figure["layout"]["legend"] | {"traceorder": "normal"}}
+    return _name_axis(figure, names)
+
+
+def traffic(rounds: Sequence[Row], totals: Sequence[Row]) -> Figure:
+    def total(name: str, key: str, color: str) -> Figure:
+        return _line(name, _numbers(rounds), [_short(row.record[key], 1e6) for row in totals], color)
+
+    return _figure([total("From nodes", "bytes_up", BLUE), total("To nodes", "bytes_down", ORANGE)], "Round", "MB")
+
+
+def predicted_against_metered(turns: Sequence[Row]) -> Figure:
+    planned, metered = ([_short(row.record[key]) for row in turns] for key in ("planned_j", "metered_j"))
+    ends = [0, max(filter(None, planned + metered), default=1)] if turns else []
+    points = {"name": "A job", "x": planned, "y": metered, "mode": "markers", "marker": {"color": BLUE, "opacity": 0.6}}
+    points["hovertext"] = [label(row.owner) for row in turns]
+    equal = _line("As predicted", ends, ends, GREY, dash="dot") | {"mode": "lines"}
+    return _figure([equal, points], "Predicted, J", "Metered, J")
+
+
+def node(hours: Sequence[Row], marks: Mapping[str, Sequence[tuple[float, str]]], timeline: Timeline) -> Figure:
+    """One node's battery against its reserve, over its sun and load. `marks` are times and words, by kind."""
+
+    def place(at_s: float) -> float | str:
+        return round(at_s / DAY_S, 3) if timeline.to_wall_s is None else f"{timeline.local(at_s):%Y-%m-%d %H:%M:%S}"
+
+    x = [place(row.at_s) for row in hours]
+
+    def series(name: str, key: str, divisor: float, color: str, **line: Any) -> Figure:
+        return _line(name, x, [_short(row.record[key], divisor) for row in hours], color, **line)
 
     data = [
-        series("Sun, W", "solar_w", 1, yaxis="y2", fill="tozeroy", fillcolor=YELLOW, line={"width": 0}),
-        series("Battery", "stored_j", WH_J, line={"color": BLUE}),
-        series("Threshold", "threshold_j", WH_J, line={"color": ORANGE, "dash": "dot"}),
-        marks("Trained", [row for row in turns if row.record.work], color=GREEN),
-        marks("Sat out", [row for row in turns if not (row.record.work or row.record.unasked)], color=GREY, symbol="x"),
+        series("Sun", "solar_w", 1, YELLOW, width=0) | {"yaxis": "y3", "fill": "tozeroy", "fillcolor": YELLOW},
+        series("Load", "load_w", 1, GREY, width=1) | {"yaxis": "y3"},
+        series("Battery", "stored_j", WH_J, BLUE),
+        series("Reserve", "threshold_j", WH_J, ORANGE, dash="dot", width=1.5),
     ]
-    layout = _layout("Day", "Wh", 260)
-    layout["yaxis2"] = {"overlaying": "y", "side": "right", "title": {"text": "W"}, "showgrid": False}
-    layout["yaxis2"] |= {"rangemode": "tozero", "tickmode": "auto"}
-    layout["yaxis3"] = {"overlaying": "y", "range": [0, 1], "visible": False}
-    return {"data": data, "layout": layout}
+    styles = {"Worked": (GREEN, "circle"), "Sat out": (GREY, "x-thin-open"), "Slept": (PURPLE, "square")}
+    for height, (name, (color, symbol)) in enumerate(styles.items()):
+        trace = {"name": name, "x": [place(at_s) for at_s, _ in marks[name]], "y": [-height] * len(marks[name])}
+        trace |= {"hovertext": [label(text) for _, text in marks[name]], "hoverinfo": "text", "yaxis": "y2"}
+        data.append(trace | {"mode": "markers", "marker": {"size": 7, "color": color, "symbol": symbol}})
+    figure = _figure(data, "Day" if timeline.to_wall_s is None else "", "Wh", 330, domain=[0.46, 1])
+    layout, has_power = (
+        figure["layout"],
+        any("yaxis" not in trace or trace["yaxis"] == "y3" for trace in figure["data"]),
+    )
+    layout["yaxis2"] = {"domain": [0.3, 0.44], "range": [-2.7, 0.7], "visible": False, "fixedrange": True}
+    layout["yaxis3"] = layout["yaxis"] | {"domain": [0, 0.28], "title": {"text": "W", "standoff": 6}}
+    if has_power:
+        layout["xaxis"] |= {"anchor": "free", "position": 0}
+    else:  # on mains there are only the marks
+        layout["height"], layout["yaxis2"]["domain"], layout["xaxis"]["anchor"] = 130, [0, 1], "y2"
+        layout["yaxis"]["visible"] = False
+    return figure
+
+
+def coarsened(hours: Sequence[Row], most: int) -> tuple[Sequence[Row], int]:
+    """Return at most about `most` rows, and the days in each: the lowest battery, and the mean of the rest."""
+    if len(hours) <= most:
+        return hours, 0
+    days = math.ceil((hours[-1].at_s - hours[0].at_s) / DAY_S / most) or 1
+    merged = []
+    for _, group in groupby(hours, lambda row: row.at_s // (days * DAY_S)):
+        rows, record = list(group), {}
+        for key in rows[0].record:
+            values = [row.record[key] for row in rows if row.record[key] is not None]
+            record[key] = (min(values) if key == "stored_j" else sum(values) / len(values)) if values else None
+        merged.append(rows[len(rows) // 2]._replace(record=record))
+    return merged, days

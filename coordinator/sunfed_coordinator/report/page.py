@@ -1,74 +1,54 @@
-"""report.html: one file that asks for nothing from outside."""
+"""The page: served live, or written as one file. Either way it asks for nothing from outside."""
 
-import itertools
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+import json
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import NamedTuple
 
 import jinja2
 
-from sunfed.history import Hour, Round, Turn
-from sunfed.store import Row, Store
-from sunfed.units import DAY_S, WH_J
-from sunfed_coordinator.report import figures
+from sunfed.store import Store
+from sunfed_coordinator.heard import Sums
+from sunfed_coordinator.report import fleet, sheets
+from sunfed_coordinator.report.sheets import Section, Sheet
 
-MAX_NODES = 24  # the CSV tables hold the rest
-MAX_SPELLS = 100
-
-
-class Spell(NamedTuple):
-    """Successive turns of one node with the same outcome."""
-
-    day: float
-    turns: int
-    margin_wh: float
-    energy_j: float
-    trained: bool
-    outcome: str
+POINTS = 100_000  # shared between the nodes of a report, so that a large fleet's file stays quick to open
+LEAST_POINTS = 40
 
 
-def write_page(store: Store, path: Path, headlines: Mapping[str, str], caveats: Sequence[str]) -> None:
-    hours, turns = _by_node(store.history(Hour)), _by_node(store.history(Turn))
-    names = sorted(hours.keys() | turns.keys())
-    nodes = [
-        {"name": name, "figure": hours[name] and figures.node(hours[name], turns[name]), "spells": _spells(turns[name])}
-        for name in names[:MAX_NODES]
-    ]
-    template = (files(__package__) / "page.html").read_text(encoding="utf-8")
-    page = (
-        jinja2.Environment(autoescape=True, trim_blocks=True)
-        .from_string(template)
-        .render(
-            plotly=(files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"),
-            headlines=headlines,
-            caveats=caveats,
-            accuracy=figures.accuracy(list(store.history(Round))),
-            nodes=nodes,
-            hidden_nodes=len(names) - len(nodes),
-            max_spells=MAX_SPELLS,
-        )
-    )
-    path.write_text(page, encoding="utf-8")
+def script(name: str) -> str:
+    source = files("plotly") / "package_data" if name == "plotly.min.js" else files(__package__)
+    return (source / name).read_text(encoding="utf-8")
 
 
-def _by_node(rows: Iterable[Row]) -> dict[str, list[Row]]:
-    grouped = defaultdict(list)
-    for row in rows:
-        grouped[row.owner].append(row)
-    return grouped
+SCRIPTS = ("plotly.min.js", "page.js")
 
 
-def _spells(turns: Iterable[Row]) -> list[Spell]:
-    spells = []
-    for outcome, group in itertools.groupby(turns, _outcome):
-        rows = list(group)
-        first, energy_j = rows[0], sum(row.record.energy_j for row in rows)
-        margin_wh, trained = first.record.margin_j / WH_J, first.record.work is not None
-        spells.append(Spell(first.at_s / DAY_S, len(rows), margin_wh, energy_j, trained, outcome))
-    return spells
+def render(title: str, sheet: Sheet | None = None, nodes: Mapping[str, Sheet] = {}) -> str:
+    """With no sheet, the page asks its server for them."""
+    template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(script("page.html"))
+    scripts = {name: sheet and script(name) for name in SCRIPTS}
+    # A node's sheet stays text until someone looks at that node.
+    packed = [(name, json.dumps(node, separators=(",", ":"))) for name, node in nodes.items()]
+    return template.render(title=title, scripts=scripts, data=sheet and {"fleet": sheet, "nodes": packed})
 
 
-def _outcome(row: Row) -> str:
-    return "; ".join(filter(None, [row.record.did, row.record.reason]))
+def write_page(
+    store: Store, path: Path, headlines: Mapping[str, str], caveats: Sequence[str], folder: Path | None = None
+) -> None:
+    """`headlines`, if any, replace the store's own. `folder` holds the store, if that is not beside `path`."""
+    view, sums = fleet.overview(store, folder or path.parent), fleet.sums_by_node(store)
+    view.headlines = dict(headlines) or view.headlines | {"As of": str(view.timeline.stamp(view.timeline.now_s))}
+    view.notes = [*caveats, *view.notes]
+    most = max(LEAST_POINTS, min(sheets.MAX_POINTS, POINTS // max(1, len(view.nodes))))
+    names = [node.name for node in view.nodes]
+    nodes = {name: sheets.node(store, name, sums.get(name, Sums()), view.timeline, most) for name in names}
+    path.write_text(render("sunfed report", sheets.fleet(store, view, sums), nodes), encoding="utf-8")
+
+
+def write_sections(
+    path: Path, title: str, headlines: Mapping[str, str], notes: Sequence[str], sections: Sequence[Section]
+) -> None:
+    """Write a page of plots that come from no store."""
+    sheet = {"headlines": list(headlines.items()), "notes": notes, "sections": [part.as_data() for part in sections]}
+    path.write_text(render(title, sheet), encoding="utf-8")

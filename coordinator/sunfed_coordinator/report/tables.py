@@ -1,47 +1,107 @@
-"""A run's history as CSV."""
+"""A store's history as CSV."""
 
 import csv
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from sunfed.history import Hour, Round, Turn
+from sunfed.history import Hour, Inferred, Round, Slept, Totals, Turn
 from sunfed.jobs import Config
+from sunfed.messages import COORDINATOR
 from sunfed.records import Record
 from sunfed.store import Store
-from sunfed.units import DAY_S
+from sunfed_coordinator.report.fleet import sums_by_node, timeline_of
+
+Rows = Iterator[dict[str, Any]]
 
 
-def write_tables(store: Store, folder: Path, totals: Sequence[Record]) -> None:
-    """`totals` adds columns to rounds.csv, one record for each round."""
-    rounds = (
-        {"round": r.number, "day": at_s / DAY_S, "work": r.work, "accuracy": r.accuracy}
-        | {"validation": r.score and r.score.validation, "adopted": r.adopted, "offers": r.offers, "invited": r.invited}
-        | {"updates": r.updates, **dict(extra), "note": r.note}
-        for (_, at_s, r), extra in zip(store.history(Round), totals, strict=True)
-    )
-    no_config = dict.fromkeys(Config.model_fields)
-    turns = (
-        {"node": node, "day": at_s / DAY_S, "round": turn.round, "margin_j": turn.margin_j, "energy_j": turn.energy_j}
-        | {"work": turn.work, "samples": turn.samples, **dict(turn.config or no_config), "reason": turn.reason}
-        for node, at_s, turn in store.history(Turn)
-    )
-    hours = ({"node": node, "day": at_s / DAY_S, **dict(hour)} for node, at_s, hour in store.history(Hour))
-    for name, rows in {"rounds": rounds, "turns": turns, "hours": hours}.items():
-        write_csv(folder / f"{name}.csv", rows)
+def _dater(store: Store) -> Callable[[float], dict[str, Any]]:
+    timeline = timeline_of(store)
+    column = "day" if timeline.to_wall_s is None else "time"
+    return lambda at_s: {column: timeline.stamp(at_s)}
+
+
+def _rounds(store: Store, totals: Iterable[Record] | None = None) -> Rows:
+    when = _dater(store)
+    totals = (row.record for row in store.history(Totals)) if totals is None else totals
+    for (_, at_s, r), total in zip_longest(store.history(Round), totals):
+        scores = {"validation": r.score and r.score.validation, "nodes_test": r.score and r.score.test}
+        counts = {"adopted": r.adopted, "offers": r.offers, "invited": r.invited, "updates": r.updates}
+        spent = dict(total) if total else dict.fromkeys(Totals.model_fields)
+        head = {"round": r.number, **when(at_s), "work": r.work, "accuracy": r.accuracy}
+        yield head | scores | counts | spent | {"note": r.note}
+
+
+def _turns(store: Store) -> Rows:
+    when, no_config = _dater(store), dict.fromkeys(Config.model_fields)
+    for node, at_s, turn in store.history(Turn):
+        fields = dict(vars(turn))
+        config, reason = fields.pop("config"), fields.pop("reason")
+        yield {"node": node, **when(at_s), **fields, **(vars(config) if config else no_config), "reason": reason}
+
+
+def _of_nodes(kind: type[Record]) -> Callable[[Store], Rows]:
+    def rows(store: Store) -> Rows:
+        when = _dater(store)
+        return ({"node": node, **when(at_s), **vars(record)} for node, at_s, record in store.history(kind))
+
+    return rows
+
+
+def _nodes(store: Store) -> Rows:
+    for node, sums in sorted(sums_by_node(store).items()):
+        yield {"node": node, "learning_j": sums.learning_j, **sums.model_dump(exclude={"turns_j", "updates_j"})}
+
+
+def _classes(store: Store) -> Rows:
+    for name, (test, validation) in by_class(store).items():
+        yield {"class": name, "accuracy": test, "validation": validation}
+
+
+def by_class(store: Store) -> dict[str, tuple[float | None, float | None]]:
+    """The adopted model's accuracy for each class, on the coordinator's test data and on validation data."""
+    state = store.load(COORDINATOR, "state").get("state", {})
+    test = (state.get("evaluated") or {}).get("by_class", {})
+    validation = (((state.get("progress") or {}).get("adopted") or {}).get("score") or {}).get("by_class", {})
+    return {name: (test.get(name), validation.get(name)) for name in sorted({*test, *validation})}
+
+
+TABLES: dict[str, Callable[[Store], Rows]] = {
+    "rounds.csv": _rounds,
+    "nodes.csv": _nodes,
+    "classes.csv": _classes,
+    "turns.csv": _turns,
+    "hours.csv": _of_nodes(Hour),
+    "sleeps.csv": _of_nodes(Slept),
+    "inference.csv": _of_nodes(Inferred),
+}
+
+
+def write_tables(store: Store, folder: Path, totals: Sequence[Record] | None = None) -> None:
+    """`totals` gives rounds.csv other columns than the store's `Totals`, one record for each round."""
+    for name, rows in TABLES.items():
+        write_csv(folder / name, _rounds(store, totals) if rows is _rounds else rows(store))
 
 
 def write_csv(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
-        for index, row in enumerate(rows):
-            if not index:
-                writer.writerow(row)
-            writer.writerow(map(_cell, row.values()))
+        write_rows(file, rows)
+
+
+def write_rows(file: TextIO, rows: Iterable[dict[str, Any]]) -> None:
+    writer = csv.writer(file)
+    for index, row in enumerate(rows):
+        if not index:
+            writer.writerow(map(_cell, row))
+        writer.writerow(map(_cell, row.values()))
 
 
 def _cell(value: Any) -> Any:
     if isinstance(value, float):
         return f"{value:.8g}"
+    if not isinstance(value, str):
+        return value
+    text = value.replace("\0", "\\x00")  # Python 3.10's csv refuses it
     # A spreadsheet would run text that starts like a formula.
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+    return f"'{text}" if text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")) else text

@@ -1,0 +1,49 @@
+"""`sunfed report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def command(
+    run: Annotated[Path, typer.Argument(help="An emulated run's folder, or a coordinator's folder or file.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="[default: an emulated run's own folder, or ./report]")
+    ] = None,
+) -> None:
+    """Write report.html and the CSV tables. A coordinator may go on running meanwhile."""
+    import json
+    from contextlib import closing
+
+    from sunfed.errors import InputError
+    from sunfed.messages import COORDINATOR
+    from sunfed.store import FILE_NAME, Store
+    from sunfed_cli.glance import locate
+    from sunfed_coordinator.report import fleet, page, tables
+
+    folder, _ = locate(run)
+    if not (folder / FILE_NAME).exists():
+        raise InputError(f"{run} has no history yet. Start its coordinator first.")
+    with closing(Store(folder, read_only=True)) as store:
+        if COORDINATOR not in store.owners():
+            raise InputError(f"{run} holds no rounds. Give a coordinator's folder or an emulated run's.")
+        headlines, caveats = {}, []
+        if (summary_path := folder / "summary.json").exists():
+            from sunfed_emulator import summary
+
+            try:
+                facts = json.loads(summary_path.read_bytes())
+                headlines, caveats = summary.describe(facts), summary.caveats(facts)
+            except (ValueError, KeyError, TypeError) as error:
+                raise InputError(f"{summary_path} is not a run's summary: {error!r}. Move it away.") from error
+        elif fleet.emulated_nodes(store):
+            caveats = ["This run is unfinished. Its joules are emulated, under the settings in settings.toml."]
+        out = out or (folder if fleet.emulated_nodes(store) else Path("report"))
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            tables.write_tables(store, out)
+            page.write_page(store, out / "report.html", headlines, caveats, folder)
+        except OSError as error:
+            raise InputError(f"{out}: {error.strerror}. Give --out a folder that you can write to.") from error
+    print(f"Report: {out / 'report.html'}")

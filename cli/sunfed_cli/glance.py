@@ -1,0 +1,81 @@
+"""Finds what `sunfed status` is asked about, and puts its overview into lines."""
+
+import os
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from sunfed.errors import InputError
+from sunfed.messages import COORDINATOR
+from sunfed.settings import read_toml
+from sunfed.status import Overview
+from sunfed.store import FILE_NAME, Store
+from sunfed.words import printable
+from sunfed_agent import status
+from sunfed_coordinator.adopted import state_folder
+from sunfed_coordinator.report import fleet
+
+INSTALLED = (Path("/var/lib/sunfed-fleet"), Path("/etc/sunfed"))
+AGENT_CONFIG = "agent.toml"
+
+
+def locate(place: Path) -> tuple[Path, str | None]:
+    """Return the state folder, and the node's name if the place is an agent's file or its folder."""
+    try:
+        config = place / AGENT_CONFIG if (place / AGENT_CONFIG).is_file() else place
+        name = read_toml(config).get("name") if config.is_file() else None
+        folder = state_folder(config)
+        (folder / FILE_NAME).exists()
+    except PermissionError as error:
+        raise InputError(f"{error.filename}: {error.strerror}. Run this with sudo.") from error
+    return folder, None if name is None else str(name)
+
+
+def looker(place: Path | None) -> Callable[[], Overview]:
+    # The installer makes these folders, and a service's file comes into one of them later.
+    installed = (
+        path for path in INSTALLED if path.exists() and (not os.access(path, os.X_OK) or any(path.glob("*.toml")))
+    )
+    if not (place := place or next(installed, None)):
+        raise InputError("No service is installed here. Give --fleet DIR, --config FILE or a run's folder.")
+    return partial(_look, *locate(place))
+
+
+def _look(folder: Path, name: str | None) -> Overview:
+    if not (folder / FILE_NAME).exists():
+        return status.overview(None, folder, name) if name else fleet.overview(None, folder)
+    with closing(Store(folder, read_only=True)) as store:
+        owners = store.owners()
+        if not name and COORDINATOR not in owners:  # a node's state_dir
+            name = next(iter(fleet.emulated_nodes(store)), None)
+        return status.overview(store, folder, name) if name else fleet.overview(store, folder)
+
+
+def lines(view: Overview) -> list[str]:
+    headlines = view.headlines | ({"Page": view.facts["page"]} if view.facts.get("page") else {})
+    headings, rows = view.table()
+    if view.role == "node":
+        headlines, rows = dict(zip(headings, rows[0], strict=True)) | headlines, []
+    parts = [
+        _columns([list(pair) for pair in headlines.items()]),
+        [
+            *(f"PROBLEM  {printable(text)}" for text in view.problems),
+            *(f"note  {printable(text)}" for text in view.notes),
+        ],
+        _columns([list(headings), *rows]) if rows else [],
+    ]
+    return [line for part in parts if part for line in ("", *part)][1:]
+
+
+def fitted(text: list[str], width: int, height: int) -> list[str]:
+    """Cut to one screen. The nodes in trouble come first, so they stay."""
+    if len(text) >= height:
+        text = [*text[: height - 2], f"and {len(text) - height + 2} more lines"]
+    return [line[:width] for line in text]
+
+
+def _columns(rows: list[list[str]]) -> list[str]:
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -1,0 +1,82 @@
+"""The overview as Prometheus metrics. What is unknown has no sample."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, get_args
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from sunfed.status import Overview, State
+from sunfed_coordinator.heard import Sums
+from sunfed_coordinator.trial import Orders
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+# Each metric's name, with the field that it shows and its help. A name that ends in _total is a counter.
+FLEET = {
+    "rounds_total": ("rounds", "Rounds that have closed."),
+    "round_age_seconds": ("round_ago_s", "Time since the last round closed."),
+    "test_accuracy_ratio": ("accuracy", "Of the adopted model, on test data."),
+    "validation_accuracy_ratio": ("validation", "Of the adopted model, on nodes' validation data."),
+    "learning_joules_total": ("learning_energy_j", "Spent by the fleet on learning, up to the last round."),
+    "received_bytes_total": ("bytes_up", "From nodes, up to the last round."),
+    "sent_bytes_total": ("bytes_down", "To nodes, up to the last round."),
+}
+NODE = {
+    "report_age_seconds": ("heard_ago_s", "Time since the node's last report."),
+    "wakes_in_seconds": ("wakes_in_s", "Time until a sleeping node wakes."),
+    "mains": ("mains", "1 if the node has no battery to mind."),
+    "stored_joules": ("stored_j", "The least that the battery may hold."),
+    "capacity_joules": ("capacity_j", "What the battery holds when full."),
+    "reserve_joules": ("reserve_j", "What the node keeps from learning."),
+    "endurance_seconds": ("lasts_s", "How long the node could stay awake with no sun."),
+    "month_used_bytes": ("used_bytes", "Data used in the last 31 days."),
+    "month_allowed_bytes": ("monthly_bytes", "Data allowed in any 31 days."),
+}
+SUMS = {
+    "updates_total": ("updates", "Updates that the coordinator has stored."),
+    "sat_out_total": ("sat_out", "Turns that ended without work."),
+    "learning_joules_total": ("learning_j", "Spent on learning, as the node planned it."),
+    "inference_joules_total": ("inference_j", "Spent on inference, by the cost table."),
+    "slept_seconds_total": ("slept_s", "Time suspended."),
+}
+
+
+class _Snapshot(Collector):
+    def __init__(self, view: Overview, sums: Mapping[str, Sums]) -> None:
+        self._view, self._sums = view, sums
+
+    def collect(self) -> Iterator[Metric]:
+        facts, nodes = self._view.facts, self._view.nodes
+        about = {(facts["release"], facts["method"]): 1}
+        yield _family("info", "The coordinator's release and method.", ["release", "method"], about)
+        modes = {(mode,): mode == facts["mode"] for mode in get_args(Orders.model_fields["mode"].annotation)}
+        yield _family("mode", "1 for the operator's standing order.", ["mode"], modes)
+        yield _family("job_failing", "1 if the coordinator's latest job failed.", [], {(): bool(facts["failure"])})
+        counts = {(state,): sum(node.state == state for node in nodes) for state in get_args(State)}
+        yield _family("nodes", "Nodes in each state.", ["state"], counts)
+        for name, (key, text) in FLEET.items():
+            yield _family(name, text, [], {(): facts[key]})
+        states = {(node.name, node.state): 1 for node in nodes}
+        yield _family("node_state", "1 for the state that the node is in.", ["node", "state"], states)
+        heard = [node for node in nodes if node.release is not None]
+        releases = {(node.name, node.release): 1 for node in heard}
+        yield _family("node_info", "The node's release.", ["node", "release"], releases)
+        for metrics, sources in ((NODE, {node.name: node for node in heard}), (SUMS, self._sums)):
+            for name, (key, text) in metrics.items():
+                values = {(node,): getattr(source, key) for node, source in sources.items()}
+                yield _family(f"node_{name}", text, ["node"], values)
+
+
+def _family(name: str, text: str, labels: list[str], values: Mapping[Any, float | None]) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"sunfed_{name}", text, labels=labels)
+    for key, value in values.items():
+        if value is not None:
+            family.add_metric(key, value)
+    return family
+
+
+def exposition(view: Overview, sums: Mapping[str, Sums]) -> bytes:
+    return generate_latest(_Snapshot(view, sums))

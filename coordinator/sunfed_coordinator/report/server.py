@@ -1,0 +1,154 @@
+"""Serves the live page and the metrics. It reads the store through connections of its own, and can change nothing."""
+
+import errno
+import io
+import ipaddress
+import json
+import logging
+import socket
+import socketserver
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qs, urlsplit
+
+from sunfed.errors import InputError
+from sunfed.link import is_loopback
+from sunfed.store import Store
+from sunfed_coordinator.report import fleet, metrics, page, sheets, tables
+from sunfed_coordinator.settings import USUAL_PAGE_PORT, PageSettings
+
+logger = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 32
+PATIENCE_S = 20.0
+
+
+class _Server(socketserver.ThreadingTCPServer):
+    """Not http.server's, which looks its own name up as it starts."""
+
+    allow_reuse_address = daemon_threads = True
+    request_queue_size = MAX_CONNECTIONS
+
+    def __init__(self, settings: PageSettings, port: int, folder: Path) -> None:
+        self.address_family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+        self.names = {name.lower() for name in ("localhost", settings.host, *settings.names)}
+        self.folder = folder
+        self.reading = threading.Lock()  # one sheet at a time, so that viewers cannot crowd out the rounds
+        self._places = threading.Semaphore(MAX_CONNECTIONS)
+        super().__init__((settings.host, port), _Handler)
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        return self._places.acquire(blocking=False)
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        try:
+            with suppress(ConnectionError, TimeoutError):  # the viewer left
+                super().finish_request(request, client_address)
+        finally:
+            self._places.release()
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        logger.exception("The page failed")
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+    timeout = PATIENCE_S
+
+    def do_GET(self) -> None:
+        path, _, query = self.path.removeprefix("/").partition("?")
+        if not self._is_addressed_rightly():
+            self._refuse(HTTPStatus.FORBIDDEN, "Use this machine's address, or add that host name to page.names.")
+        elif not path:
+            self._answer("text/html; charset=utf-8", page.render("sunfed").encode())
+        elif path in page.SCRIPTS:
+            self._answer("text/javascript; charset=utf-8", page.script(path).encode())
+        elif path in tables.TABLES:
+            self._send_table(path)
+        elif path in ("metrics", "fleet.json", "node.json"):
+            try:
+                with self.server.reading, closing(Store(self.server.folder, read_only=True)) as store:
+                    body = self._read(store, path, parse_qs(query).get("name", [""])[0])
+            except InputError as error:
+                return self._refuse(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
+            self._answer(metrics.CONTENT_TYPE if path == "metrics" else "application/json", body)
+        else:
+            self._refuse(HTTPStatus.NOT_FOUND, "There is no such page.")
+
+    def log_message(self, *_: Any) -> None:
+        """An open page asks every few seconds, which would fill the journal."""
+
+    def _is_addressed_rightly(self) -> bool:
+        """Any web site could point a name of its own at this machine, and so read the page."""
+        try:
+            host = urlsplit(f"//{self.headers.get('Host', '')}").hostname or ""
+            return host in self.server.names or bool(ipaddress.ip_address(host))
+        except ValueError:
+            return False
+
+    def _read(self, store: Store, path: str, name: str) -> bytes:
+        if path == "node.json":
+            sheet = sheets.node(store, name, fleet.sums_of(store, name), fleet.timeline_of(store))
+        else:
+            view, sums = fleet.overview(store, self.server.folder), fleet.sums_by_node(store)
+            if path == "metrics":
+                return metrics.exposition(view, sums)
+            sheet = sheets.fleet(store, view, sums)
+        return json.dumps(sheet, separators=(",", ":")).encode()
+
+    def _send_table(self, name: str) -> None:
+        with closing(Store(self.server.folder, read_only=True)) as store:
+            self._answer("text/csv; charset=utf-8", None)
+            with io.TextIOWrapper(self.connection.makefile("wb"), encoding="utf-8", newline="") as file:
+                tables.write_rows(file, tables.TABLES[name](store))
+
+    def _refuse(self, status: HTTPStatus, text: str) -> None:
+        self._answer("text/plain; charset=utf-8", text.encode(), status)
+
+    def _answer(self, content_type: str, body: bytes | None, status: HTTPStatus = HTTPStatus.OK) -> None:
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
+        self.send_header("X-Content-Type-Options", "nosniff")
+        self.send_header("Cache-Control", "no-store")
+        if body is not None:
+            self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body or b"")
+
+
+@contextmanager
+def serving(settings: PageSettings, folder: Path) -> Iterator[str]:
+    """Serve on a thread, and yield the page's address, which is empty if the page is turned off."""
+    if not settings.enabled:
+        yield ""
+        return
+    with _listen(settings, folder) as server:
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        address = f"http://{host}:{server.server_address[1]}/"
+        logger.info("The live page is at %s", address)
+        if not is_loopback(settings.host):
+            logger.warning("The page has no login: whoever can reach %s sees the fleet's names and figures", address)
+        threading.Thread(target=server.serve_forever, name="page", daemon=True).start()
+        try:
+            yield address
+        finally:
+            server.shutdown()
+
+
+def _listen(settings: PageSettings, folder: Path) -> _Server:
+    port = USUAL_PAGE_PORT if settings.port is None else settings.port
+    try:
+        return _Server(settings, port, folder)
+    except (OSError, UnicodeError) as error:
+        if settings.port is None and isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            logger.warning("Port %d is taken, so the page takes another. Set page.port to fix it", port)
+            return _listen(settings.changed(port=0), folder)
+        raise InputError(
+            f"page.host = {settings.host!r}, page.port = {port}: {error}. "
+            "Give an address of this machine and a free port, or set page.enabled = false."
+        ) from error

@@ -1,0 +1,23 @@
+"""Figures and other people's text, made fit to read."""
+
+from sunfed.units import DAY_S, HOUR_S, WH_J
+
+
+def printable(text: str) -> str:
+    """Spell out line breaks, terminal escapes and marks that reorder text."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def span(duration_s: float) -> str:
+    for unit, unit_s in (("days", DAY_S), ("h", HOUR_S), ("min", 60)):
+        if duration_s >= 2 * unit_s:
+            return f"{duration_s / unit_s:.0f} {unit}"
+    return f"{max(0.0, duration_s):.0f} s"
+
+
+def energy(energy_j: float) -> str:
+    if energy_j >= WH_J:
+        return f"{energy_j / WH_J:,.1f} Wh"
+    return f"{energy_j:,.0f} J" if energy_j >= 100 else f"{energy_j:.3g} J"
