@@ -30,10 +30,12 @@ def through_pty(pty, data, size):
     parser, blocks = Parser(), []
     with serial.Serial(pty.path, 19200, inter_byte_timeout=1) as port:
         os.set_blocking(port.fd, True)
-        for start in range(0, len(data), size):
-            unread = os.write(pty.master, data[start : start + size])
+        # Each write waits for the kernel's turn, so long captures are written in runs, though still read by `size`.
+        run = size if len(data) < 5000 else max(size, 256)
+        for start in range(0, len(data), run):
+            unread = os.write(pty.master, data[start : start + run])
             while unread:  # not through pyserial, whose overhead a quarter of a million bytes would multiply
-                unread -= len(piece := os.read(port.fd, unread))
+                unread -= len(piece := os.read(port.fd, size))
                 blocks += parser.feed(piece)
     return parser, blocks
 
