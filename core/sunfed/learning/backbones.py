@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import timm
 import torch
-from pydantic import Field, StrictBool, StrictFloat, StrictInt, ValidationError
+from pydantic import AfterValidator, Field, StrictBool, StrictFloat, StrictInt, ValidationError
 from torch import nn
 from torch.nn import functional
 
@@ -20,10 +20,16 @@ WordKey = Literal["act_layer", "norm_layer", "global_pool", "pad_type", "stem_ty
 Tap = tuple[str, Literal[1, 2]]  # a layer, and the side of the grid that its output is pooled to
 
 
+def _of_the_architecture(key: str) -> str:
+    if key.startswith(("checkpoint", "pretrained", "cache")):
+        raise ValueError("it tells timm where to load from")
+    return key
+
+
 class Arguments(Record):
     """What a card says about a timm model. Constructors take paths too, so text reaches only keys known to be safe."""
 
-    numbers: dict[str, Number | tuple[Number, ...]] = {}
+    numbers: dict[Annotated[str, AfterValidator(_of_the_architecture)], Number | tuple[Number, ...]] = {}
     words: dict[WordKey, Annotated[str, Field(pattern=r"^\w*$")]] = {}
     taps: tuple[Tap, ...] = ()
     tokens: bool = False
@@ -90,7 +96,10 @@ def make(design: Design, **source: Any) -> nn.Module:
     fixed_size = getattr(timm.get_pretrained_cfg(design.architecture), "fixed_input_size", False)
     ours = {"pretrained": False, "num_classes": 0, "img_size": design.image_px if fixed_size else None} | source
     given: dict[Any, Any] = {**arguments.numbers, **arguments.words, **ours}
-    return wrap(timm.create_model(design.architecture, **given), arguments)  # timm drops arguments that are None
+    try:
+        return wrap(timm.create_model(design.architecture, **given), arguments)  # it drops arguments that are None
+    except (TypeError, ValueError, AssertionError) as error:
+        raise PeerError(f"timm {timm.__version__} cannot build {design}: {error}") from error
 
 
 def wrap(body: nn.Module, arguments: Arguments) -> nn.Module:

@@ -2,12 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Annotated, Any, NamedTuple, get_args
 
 import safetensors.torch
 import timm
 import torch
-from pydantic import ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, PositiveFloat, ValidationError
 from torch import nn
 
 from sunfed.errors import InputError
@@ -28,17 +28,28 @@ class Pretrained(NamedTuple):
     std: tuple[float, ...]
 
 
+class _Config(BaseModel, protected_namespaces=()):
+    model_args: dict[str, Any] | None = None
+    pretrained_cfg: dict[str, Any] | None = None
+
+
+class _Scaling(BaseModel):
+    mean: Annotated[tuple[FiniteFloat, ...], Field(min_length=3, max_length=3)]
+    std: Annotated[tuple[PositiveFloat, ...], Field(min_length=3, max_length=3)]
+    input_size: tuple[int, int, Annotated[int, Field(ge=1, le=1024)]]
+
+
 class _Source(NamedTuple):
     architecture: str
     arguments: Arguments
-    config: dict[str, Any]  # timm's `pretrained_cfg`
+    scaling: _Scaling
     weights: dict[str, torch.Tensor] | None = None
 
 
 def load(model: str, image_px: int | None, taps: bool) -> Pretrained:
     """`model` is a name, or a folder's absolute path. The design that comes back names no path."""
     source = _from_folder(Path(model)) if Path(model).is_absolute() else _by_name(model)
-    image_px = image_px or IMAGE_PX.get(source.architecture.partition(".")[0]) or source.config["input_size"][-1]
+    image_px = image_px or _default_px(source)
     design = Design(source.architecture, source.arguments.model_dump_json(exclude_defaults=True), image_px)
     overlay = None if source.weights is None else {"state_dict": dict(source.weights), "custom_load": False}
     example = torch.zeros(1, 3, image_px, image_px)
@@ -57,7 +68,14 @@ def load(model: str, image_px: int | None, taps: bool) -> Pretrained:
         raise InputError(f"task.model: {Path(model) / WEIGHTS} lacks the tensor {min(missing)!r}. {_LAYOUT}")
     arguments = choose_taps(body, example, source.arguments) if taps else source.arguments
     design = design._replace(arguments=arguments.model_dump_json(exclude_defaults=True))
-    return Pretrained(design, wrap(body, arguments), tuple(source.config["mean"]), tuple(source.config["std"]))
+    return Pretrained(design, wrap(body, arguments), source.scaling.mean, source.scaling.std)
+
+
+def _default_px(source: _Source) -> int:
+    own_px = source.scaling.input_size[-1]
+    if own_px != _registered_config(source.architecture)["input_size"][-1]:  # a folder's weights, trained at this size
+        return own_px
+    return IMAGE_PX.get(source.architecture.partition(".")[0], own_px)
 
 
 def _by_name(name: str) -> _Source:
@@ -65,7 +83,7 @@ def _by_name(name: str) -> _Source:
         raise InputError(
             f"task.model = {name!r} is neither a folder nor in timm's registry. Give a name such as {PAPER_MODEL}"
         )
-    return _Source(name, Arguments(), _registered_config(name))
+    return _Source(name, Arguments(), _Scaling.model_construct(**_registered_config(name)))
 
 
 def _from_folder(folder: Path) -> _Source:
@@ -81,22 +99,22 @@ def _from_folder(folder: Path) -> _Source:
             f"task.model: {folder / CONFIG} has architecture = {architecture!r}, "
             f"which timm {timm.__version__} does not know. {_LAYOUT}"
         )
-    given = config.get("model_args") or {}
     try:
-        arguments = Arguments(
-            numbers={key: value for key, value in given.items() if key not in get_args(WordKey)},
-            words={key: value for key, value in given.items() if key in get_args(WordKey)},
-        )
+        parsed = _Config.model_validate(config)
+        # Older exports keep the preprocessing at the top level.
+        scaling = _Scaling.model_validate(_registered_config(architecture) | (parsed.pretrained_cfg or config))
+        given = parsed.model_args or {}
+        words = {key: given.pop(key) for key in get_args(WordKey) if key in given}
+        arguments = Arguments(numbers=given, words=words)
     except ValidationError as error:
-        key = error.errors()[0]["loc"][1]
+        first = error.errors()[0]
+        outer, *inner = first["loc"]
+        key = {"_Config": outer, "_Scaling": f"pretrained_cfg.{outer}"}.get(error.title) or f"model_args.{inner[0]}"
         raise InputError(
-            f"task.model: {folder / CONFIG} has model_args.{key} = {given[key]!r}, which nodes would refuse. "
-            "Remove it, or define the model in a task of your own"
+            f"task.model: {folder / CONFIG} has {key} = {first['input']!r}, which sunfed cannot use. "
+            "Choose a model for RGB images with plain numbers as arguments, or define it in a task of your own"
         ) from error
-    # Older exports keep the preprocessing at the top level.
-    return _Source(
-        architecture, arguments, _registered_config(architecture) | config.get("pretrained_cfg", config), weights
-    )
+    return _Source(architecture, arguments, scaling, weights)
 
 
 def _registered_config(name: str) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from sunfed.learning.checkpoints import Checkpoint
 from sunfed.learning.folding import folded
 from sunfed.learning.models import Network
 from sunfed.learning.objective import cross_entropy_gradient, descend, diverged, logit_adjustment, logit_gradient
+from sunfed.learning.own import blamed
 from sunfed.learning.schedule import Stop, batch_starts, epoch_orders, in_batches
 from sunfed.methods import Recipe
 
@@ -166,8 +167,9 @@ class Fitting:
     def _task_gradient(self, xp: ModuleType, logits: torch.Tensor, one_hot: torch.Tensor) -> torch.Tensor:
         if self.loss is None:
             return cross_entropy_gradient(xp, logits, one_hot)
-        loss = self.loss(logits.requires_grad_(), one_hot.argmax(dim=1))
-        return torch.autograd.grad(loss, logits)[0] * len(logits)
+        with blamed(self.job.card.task, "its loss"):
+            loss = self.loss(logits.requires_grad_(), one_hot.argmax(dim=1))
+            return torch.autograd.grad(loss, logits)[0] * len(logits)
 
     def _shrink(self, failed: int, cause: str) -> None:
         if failed <= 2 or self.micro_batch <= 2:
