@@ -10,7 +10,6 @@ from pathlib import Path
 from sunfed import presence, words
 from sunfed.history import KEPT_DAYS, NODE_ROWS, WHOLE_ROWS, Inferred, Slept, Turn
 from sunfed.machine import Told
-from sunfed.profile import load_profile
 from sunfed.radio import Radio
 from sunfed.records import Record
 from sunfed.service import Service
@@ -24,6 +23,7 @@ from sunfed_agent.sensing import SensingNode
 from sunfed_agent.serving import Watcher
 from sunfed_agent.settings import AgentSettings
 from sunfed_agent.suspend import Suspender
+from sunfed_agent.tables import chosen_table, note_table
 
 logger = logging.getLogger(__name__)
 
@@ -52,15 +52,15 @@ class Upkeep:
 
 def serve(settings: AgentSettings, make_sensor: Callable[[float], Sensor]) -> None:
     """Run until stopped. `make_sensor` is given the node's time at the start."""
-    folder, profile, radio = Path(settings.state_dir), load_profile(settings.profile), Radio(**dict(settings.radio))
+    folder, profile, radio = Path(settings.state_dir), chosen_table(settings), Radio(**dict(settings.radio))
     bench = Workbench(task=settings.task, compute=settings.compute, seed=settings.seed, folder=str(folder / "work"))
     service = Service(settings.name, folder, settings.broker, bench, settings.shard)
-    suspender, budget = Suspender(folder), settings.budget
-    service.sleep = suspender.sleep
+    suspender, budget = Suspender(folder, Path(settings.power.system_root)), settings.budget
     if budget.suspend and not suspender.available:
         budget = budget.changed(suspend=False)  # so that the reserve counts on no sleep
         if settings.power.source not in ("mains", "trace"):
             logger.warning("This node will not suspend to save its battery until `sunfed doctor` has seen it wake")
+    note_table(service.store, settings.name, profile)
     node = Node(NodeSetup(settings.name, budget, profile, lambda _turn: radio), service.saved())
     upkeep = Upkeep(service, settings.name, profile.row("forward", 64).extra_w)
     service.poll(upkeep.rows, REPORT_S)
@@ -70,10 +70,16 @@ def serve(settings: AgentSettings, make_sensor: Callable[[float], Sensor]) -> No
         closing(make_sensor(now_s)) as sensor,
         closing(Watcher(settings, upkeep.note_inference)) as watcher,
     ):
+
+        def sleep(duration_s: float) -> None:
+            if suspender.sleep(duration_s):
+                sensor.catch_up()
+
+        service.sleep = sleep
         watcher.start()
         logger.info("Node %s, release %s, with %s costs for %s", settings.name, release, profile.source, profile.board)
-        reporter = Reporter(SensingNode(node, sensor, now_s), node, release, service.saved(), now_s)
-        service.run(reporter, _log, lambda: True)
+        sensing = SensingNode(node, sensor, now_s, lambda: service.disk.fault)
+        service.run(Reporter(sensing, node, release, service.saved(), now_s), _log, lambda: True)
 
 
 def _log(row: Record) -> None:

@@ -1,12 +1,14 @@
 """The one command. Each part is imported only when its subcommand runs."""
 
 import importlib
+import logging
+import os
 import pkgutil
 import sys
 
 import typer
 
-from sunfed.errors import InputError
+from sunfed.errors import InputError, Restart
 from sunfed_cli import commands
 
 # What to install when an import fails.
@@ -33,6 +35,9 @@ def main() -> None:
         app()
     except InputError as error:
         _refuse(str(error))
+    except Restart as error:
+        logging.getLogger("sunfed").warning("%s. Starting again", error)
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
     except ModuleNotFoundError as error:
         for extra, modules in _EXTRAS.items():
             if error.name in modules:

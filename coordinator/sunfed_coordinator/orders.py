@@ -1,20 +1,36 @@
 """The operator's standing orders. They lie in a file, so they can be given while the coordinator is down."""
 
+import logging
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
 
 from sunfed.blobs import write_atomically
+from sunfed.errors import InputError
 from sunfed.settings import read_toml, validate
 from sunfed_coordinator.trial import Orders
 
-FILE_NAME = "orders.toml"
+logger = logging.getLogger(__name__)
+
+FILE_NAME, SPARE_NAME = "orders.toml", "orders.spare.toml"
 
 
 def read(state_dir: Path) -> Orders:
-    path = state_dir / FILE_NAME
-    return validate(Orders, read_toml(path), path) if path.exists() else Orders()
+    path, spare = state_dir / FILE_NAME, state_dir / SPARE_NAME
+    if path.exists() and spare.exists():
+        with suppress(InputError):
+            # Cut at the end of a line, it is still TOML, and would let a revoked node back in.
+            if (orders := _read(path)).model_fields_set == Orders.model_fields.keys():
+                return orders
+        logger.error("%s is damaged, so the orders in %s hold", path, SPARE_NAME)
+        return _read(spare)
+    return _read(path) if path.exists() else Orders()
+
+
+def _read(path: Path) -> Orders:
+    return validate(Orders, read_toml(path), path)
 
 
 def amend(state_dir: Path, change: Callable[[Orders], Orders]) -> None:
@@ -23,7 +39,11 @@ def amend(state_dir: Path, change: Callable[[Orders], Orders]) -> None:
     state_dir.mkdir(parents=True, exist_ok=True)
     with FileLock(state_dir / "orders.lock"):
         text = tomli_w.dumps(change(read(state_dir)).model_dump(mode="json"))
-        write_atomically(state_dir / FILE_NAME, text.encode())
+        try:
+            for name in (SPARE_NAME, FILE_NAME):
+                write_atomically(state_dir / name, text.encode())
+        except OSError as error:
+            raise InputError(f"{state_dir}: {error.strerror}. Make room there, and give the order again.") from error
 
 
 def revoke(state_dir: Path, node: str) -> None:

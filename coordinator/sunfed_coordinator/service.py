@@ -9,7 +9,7 @@ from sunfed import presence
 from sunfed.errors import InputError
 from sunfed.history import COORDINATOR_ROWS, NODE_ROWS, WHOLE_ROWS, Round
 from sunfed.machine import Told
-from sunfed.messages import COORDINATOR, Message
+from sunfed.messages import COORDINATOR
 from sunfed.records import Record
 from sunfed.service import Service
 from sunfed.settings import read_toml, validate
@@ -81,20 +81,6 @@ class Operator:
         return new
 
 
-class CountingService(Service):
-    """Counts the bytes that come from nodes and go to them."""
-
-    bytes_up = bytes_down = 0
-
-    def _on_message(self, peer: str, payload: bytes) -> None:
-        self.bytes_up += len(payload)
-        super()._on_message(peer, payload)
-
-    def _send(self, peer: str, message: Message, payload: bytes) -> None:
-        self.bytes_down += len(payload)
-        super()._send(peer, message, payload)
-
-
 class Pruner:
     def __init__(self, service: Service, keep_days: float) -> None:
         self._service, self._keep_s = service, keep_days * DAY_S
@@ -117,14 +103,14 @@ def serve(config: Path) -> None:
     settings = validate(CoordinatorSettings, read_toml(config), config)
     folder, selector = Path(settings.state_dir), own_selector(settings)
     bench = Workbench(task=settings.task, compute=settings.compute, seed=settings.seed, folder=str(folder / "work"))
-    service = CountingService(COORDINATOR, folder, settings.broker, bench, None)
+    service = Service(COORDINATOR, folder, settings.broker, bench, None)
     service.run_job = partial(run_job, service.blobs, service.worker.run)
     _check_subject(service, settings)
     coordinator = Coordinator(settings, service.saved(), selector)
     operator, pruner = Operator(config, settings, coordinator), Pruner(service, settings.keep_days)
 
     def chores() -> list[Told]:
-        pruner.step()
+        service.disk.attempt(pruner.step)
         return operator.changes()
 
     def running() -> bool:
@@ -137,7 +123,11 @@ def serve(config: Path) -> None:
     with presence.announced(folder), serving(settings.page, folder) as address:
         condition = Condition(release=version("sunfed"), page=address)
         listener = Listener(
-            coordinator, service.saved(), condition, service.store.log, lambda: (service.bytes_up, service.bytes_down)
+            coordinator,
+            service.saved(),
+            condition,
+            service.store.log,
+            lambda: (service.received_bytes, service.sent_bytes),
         )
         logger.info("Method %s, %d rounds so far. Waiting for offers", settings.method, coordinator.state.round)
         service.run(listener, _log_round, running, first=Told(orders.read(folder)))

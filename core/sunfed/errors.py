@@ -1,4 +1,4 @@
-"""The two faults that are not our own bugs."""
+"""The faults that are not our own bugs."""
 
 
 class InputError(Exception):
@@ -7,3 +7,7 @@ class InputError(Exception):
 
 class PeerError(Exception):
     """Something received is malformed or past a limit. It is refused and logged, and the service goes on."""
+
+
+class Restart(Exception):
+    """A service's stored state no longer fits what it has in memory. The command starts again from the disk."""

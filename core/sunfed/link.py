@@ -108,6 +108,10 @@ class Link:
         if self._thread.is_alive():
             self._thread.join(FAREWELL_S)
 
+    @property
+    def sending(self) -> bool:
+        return self._client.is_connected() and self._client.want_write()
+
     def send(self, peer: str, payload: bytes) -> None:
         # QoS 0: the protocol repeats what matters, and paho would pile up QoS 1 messages for as long as a link is down.
         way, node = ("down", peer) if self._name == COORDINATOR else ("up", self._name)

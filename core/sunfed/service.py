@@ -1,78 +1,75 @@
-"""The loop of both long-running services: real time, a real broker, and jobs on a thread."""
+"""The loop of both long-running services: real time, a real broker, and jobs on a thread.
+
+One pass takes in all that is waiting, commits once, and only then lets messages leave and a job start.
+"""
 
 import logging
 import math
 import queue
 import signal
 import threading
-import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from sunfed import messages
-from sunfed.blobs import Blobs
-from sunfed.clock import Clock, Mark
-from sunfed.errors import InputError
+from sunfed import disk
+from sunfed.errors import Restart
 from sunfed.host import Host, Ports
-from sunfed.inbox import DiskInbox
 from sunfed.jobs import Failed
 from sunfed.link import BrokerSettings, Link
 from sunfed.machine import Connected, Done, Event, Machine, Run
+from sunfed.mailbox import Mailbox
+from sunfed.messages import COORDINATOR, Message, Want
+from sunfed.naps import Nap
 from sunfed.notify import Notifier
 from sunfed.records import Record
-from sunfed.store import Store
 from sunfed.task import Shard, Workbench
+from sunfed.transfer import TOTAL_WINDOW
 from sunfed.worker import Worker
 
 logger = logging.getLogger(__name__)
 
-CLOCK = "@clock"
 # The queue's timer stands still during suspend, so the real clock is read at least this often.
 LONGEST_WAIT_S = 30.0
-MAX_QUEUED_MESSAGES = 4096
-FAREWELL_S = 3.0  # for the last messages to leave before a suspend
+PASS_MESSAGES = 256
+# A pass that sends this much ends, and the next waits for the link. Otherwise a slow one would fill the memory.
+PASS_BYTES, DRAIN_S = 1 << 20, 0.01
+
+Step = Callable[[Host, float], object]
 
 
 class Service:
     """Owns one state folder. `run_job` may be replaced, to run some jobs without the worker."""
 
     def __init__(self, name: str, folder: Path, broker: BrokerSettings, bench: Workbench, shard: Shard | None) -> None:
-        self._name = name
+        self._name, self._is_node = name, name != COORDINATOR
         self._resources = ExitStack()
-        self.store = Store(folder)
-        self._resources.callback(self.store.close)
-        try:
-            self._resources.enter_context(FileLock(folder / "lock", timeout=0))
-        except Timeout as error:
-            raise InputError(f"{folder} is in use by another service. Stop it, or set another state_dir.") from error
-        last = self.store.load(CLOCK).get("mark")
-        self.clock = Clock(last and Mark.model_validate(last))
-        self.blobs = Blobs(folder / "blobs")
+        self.disk = disk.Disk(folder, self._resources, expendable=self._is_node)
+        self.store, self.blobs, self.clock = self.disk.store, self.disk.blobs, self.disk.clock
         self.worker = Worker(bench, shard, self.blobs.folder)
         self.run_job: Callable[[Record], Record] = self.worker.run
-        self._inbox = DiskInbox(folder / "inbox", self.blobs)
-        self._queue: queue.SimpleQueue[Callable[[Host, float], None] | None] = queue.SimpleQueue()
-        self._link = Link(broker, name, self._on_message, partial(self._post, Connected()))
         self.sleep: Callable[[float], object] = lambda _duration_s: None
+        self._steps: queue.SimpleQueue[Step | None] = queue.SimpleQueue()
+        self._mailbox = Mailbox()
+        self._link = Link(broker, name, self._on_message, partial(self._steps.put, self._connected))
         self._notifier = Notifier()
-        self._busy = self._unswept = False
-        self._poll: Callable[[], Iterable[Event]] = tuple
-        self._poll_s = self._poll_at_s = math.inf
+        self._outbox: list[tuple[str, bytes]] = []
+        self._parked: deque[tuple[str, bytes]] = deque(maxlen=TOTAL_WINDOW)  # requests for what there is no room for
+        self._outbox_bytes = self.received_bytes = self.sent_bytes = 0
+        self._job: Record | None = None  # to start after the commit
+        self._idle = threading.Event()
+        self._idle.set()
+        self._unswept, self._draining, self._awaiting = True, False, False
+        self._polls: dict[tuple[Callable[[], Iterable[Event]], float], float] = {}  # with when each is due
 
     def saved(self) -> dict[str, Any]:
         return self.store.load(self._name)
 
     def poll(self, events: Callable[[], Iterable[Event]], every_s: float) -> None:
-        self._poll, self._poll_s, self._poll_at_s = events, every_s, -math.inf
-
-    def log(self, row: Record) -> None:
-        """Add to the history from any thread. The row is written with the next commit."""
-        self._queue.put(lambda _host, now_s: self.store.log(self._name, now_s, row))
+        self._polls[events, every_s] = -math.inf
 
     def run(
         self,
@@ -81,87 +78,156 @@ class Service:
         running: Callable[[], bool],
         first: Event | None = None,
     ) -> None:
-        """Serve until SIGINT or SIGTERM, or until `running` says no."""
-        ports = Ports(self.store, self.blobs, self._inbox, self, self._send, self._suspend, self._commit, observe)
+        """Serve until SIGINT or SIGTERM, or until `running` says no. Raises Restart if only that will do."""
+        ports = Ports(self.store, self.blobs, self.disk.inbox, self, self._send, self._suspend, self._durable, observe)
         host = Host(self._name, machine, ports)
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: self._queue.put(None))
+            signal.signal(number, lambda *_: self._steps.put(None))
         with self._resources as resources:
             resources.callback(self.worker.close)
             resources.callback(self._link.close)
-            resources.callback(self._commit)
-            resources.callback(self._notifier.stopping)
+            self.disk.review()
             self._link.start()
             if first:
                 host.handle(first, self.clock.now_s())
             host.tick(self.clock.now_s())
             self._notifier.ready()
-            while running() and self._step(host):
-                if self._unswept and not self._busy:
-                    self.blobs.sweep(machine.blobs_in_use())
-                    self._unswept = False
+            serving = True
+            while serving:
+                self._attend(host)
+                self._release()
+                if serving := running():
+                    self._tidy(machine)
+                    serving = self._take_in(host)
+            self._notifier.stopping()
+            self._release()
+            if self.disk.durable:
+                self.disk.renew_spare(machine.blobs_in_use())
 
     def start(self, run: Run) -> None:
-        self._busy = True
+        self._idle.clear()
         self.worker.expect(run.cost)
-        threading.Thread(target=self._work, args=(run.job,), daemon=True).start()
+        self._job = run.job
 
     def stop(self) -> None:
         self.worker.stop()
 
-    def _step(self, host: Host) -> bool:
+    # One pass
+
+    def _attend(self, host: Host) -> None:
+        """Do what is due."""
         self._notifier.alive()
-        if (now_s := self.clock.now_s()) >= self._poll_at_s:
-            self._poll_at_s = now_s + self._poll_s
-            for event in self._poll():
-                host.handle(event, now_s)
+        if self.disk.review():  # to tell of it at once, or to have repeated what was held back
+            host.handle(Connected(), self.clock.now_s())
+        now_s = self.clock.now_s()
+        for (events, every_s), due_s in self._polls.items():
+            if now_s >= due_s:
+                self._polls[events, every_s] = now_s + every_s
+                for event in self.disk.attempt(events) or ():
+                    host.handle(event, now_s)
         if host.wake_at_s() <= now_s:
             host.tick(now_s)
-        wait_s = min(host.wake_at_s(), self._poll_at_s) - self.clock.now_s()
+
+    def _release(self) -> None:
+        was_durable = self.disk.durable
+        self.disk.commit()
+        outbox, self._outbox = self._outbox, []
+        if was_durable and not self.disk.durable:  # the host let promises through, and they may not leave
+            outbox.clear()
+        elif not self.disk.fault:
+            outbox += self._parked
+            self._parked.clear()
+        for peer, payload in outbox:
+            self._link.send(peer, payload)
+            self.sent_bytes += len(payload)
+        self._draining |= self._outbox_bytes >= PASS_BYTES
+        self._outbox_bytes = 0
+        if self._job:
+            threading.Thread(target=self._work, args=(self._job,), name="job", daemon=True).start()
+            self._job = None
+
+    def _tidy(self, machine: Machine) -> None:
+        if not (self._idle.is_set() and self.disk.durable):
+            return
+        self.disk.tidy(machine.blobs_in_use, self._unswept)
+        self._unswept = False
+        if self._is_node and not self.disk.fault and (skipped_s := self.clock.catch_up()):
+            self.disk.commit(always=True)
+            raise Restart(f"The system's clock has been set, and the time of day was {skipped_s / 3600:.1f} h behind")
+
+    def _take_in(self, host: Host) -> bool:
+        """Wait for something to happen, and hand it over with all else that has. Return whether to go on."""
+        now_s = self.clock.now_s()
+        self._draining = self._draining and self._link.sending
+        mail_s = now_s + DRAIN_S if self._draining else self._mailbox.ready_at_s(now_s)
+        wait_s = min(host.wake_at_s(), mail_s, *self._polls.values()) - now_s
+        longest_s = min(disk.RETRY_S if self.disk.fault else LONGEST_WAIT_S, self._notifier.interval_s)
         try:
-            step = self._queue.get(timeout=min(max(wait_s, 0), LONGEST_WAIT_S, self._notifier.interval_s))
+            steps = [self._steps.get(timeout=min(max(wait_s, 0), longest_s))]
         except queue.Empty:
-            return True
-        if step:
+            steps = []
+        for step in steps + [self._steps.get() for _ in range(self._steps.qsize())]:
+            if not step:
+                return False
             step(host, self.clock.now_s())
-        return step is not None
+        for _ in range(0 if self._draining else PASS_MESSAGES):
+            if self._outbox_bytes >= PASS_BYTES or not (mail := self._mailbox.take(self.clock.now_s())):
+                break
+            if self._awaiting:
+                logger.info("The coordinator answers")
+                self._awaiting = False
+            host.receive(*mail, self.clock.now_s())
+        return True
+
+    # Jobs
 
     def _work(self, job: Record) -> None:
         try:
             result = self.run_job(job)
         except Exception as error:  # the machine must hear of every job's end, or it would wait for ever
             logger.exception("A job crashed")
-            result = Failed(reason=repr(error)[:1000])
+            result = Failed(reason=f"{type(error).__name__}: {error}"[:1000])
         if isinstance(result, Failed):
             logger.error("%s failed: %s", type(job).__name__, result.reason)
-        self._queue.put(partial(self._finish, result))
+        self._steps.put(partial(self._finish, result))
 
     def _finish(self, result: Record, host: Host, now_s: float) -> None:
-        self._busy, self._unswept = False, True
+        self._idle.set()
+        self._unswept = True
+        if isinstance(result, Failed) and result.cause == "blob":
+            self.blobs.lost |= {digest for digest in host.machine.blobs_in_use() if digest in result.reason}
         host.handle(Done(result), now_s)
 
-    def _post(self, event: Connected) -> None:
-        self._queue.put(lambda host, now_s: host.handle(event, now_s))
+    # The link
+
+    def _connected(self, host: Host, now_s: float) -> None:
+        if self._is_node and not self._awaiting:
+            logger.info("Waiting for the coordinator")
+            self._awaiting = True
+        host.handle(Connected(), now_s)
 
     def _on_message(self, peer: str, payload: bytes) -> None:
-        if len(payload) > messages.MAX_MESSAGE_BYTES:
-            logger.warning("Refused %d bytes from %s: the limit is %d", len(payload), peer, messages.MAX_MESSAGE_BYTES)
-        elif self._queue.qsize() < MAX_QUEUED_MESSAGES:  # what is dropped is sent again
-            self._queue.put(lambda host, now_s: host.receive(peer, payload, now_s))
+        self.received_bytes += len(payload)
+        if self._mailbox.put(peer, payload):
+            self._steps.put(lambda *_: None)
 
-    def _send(self, peer: str, _message: messages.Message, payload: bytes) -> None:
-        self._link.send(peer, payload)
+    def _send(self, peer: str, message: Message, payload: bytes) -> None:
+        if self.disk.fault and isinstance(message, Want):
+            self._parked.append((peer, payload))
+        else:
+            self._outbox.append((peer, payload))
+            self._outbox_bytes += len(payload)
+
+    def _durable(self) -> bool:
+        """The commit is yet to come, and `_release` makes up for it if this was too hopeful."""
+        return self.disk.durable
+
+    # Sleep
 
     def _suspend(self, duration_s: float) -> None:
-        threading.Thread(target=self._doze, args=(duration_s,), daemon=True).start()
+        woken = partial(self._steps.put, lambda host, now_s: host.handle(Connected(), now_s))
+        Nap(duration_s, self.clock.now_s, self._settle, self.sleep, woken).start()
 
-    def _doze(self, duration_s: float) -> None:
-        time.sleep(FAREWELL_S)
-        self.sleep(duration_s - FAREWELL_S)
-        self._post(Connected())
-
-    def _commit(self) -> bool:
-        if self.store.dirty:
-            self.store.save(CLOCK, "mark", self.clock.mark())
-            self.store.commit()
-        return True
+    def _settle(self) -> None:
+        self._idle.wait()
+        self.worker.close()

@@ -15,8 +15,10 @@ from sunfed.units import HOUR_S
 
 VERSION = 1
 FILE_NAME = "store.sqlite"
+LOG_BYTES = 8 << 20  # that the write-ahead log shrinks back to, after a long reader has made it grow
 
 RecordT = TypeVar("RecordT", bound=Record)
+Rows = tuple[tuple[str, str, bytes], ...]  # of the state: owner, key and packed record
 
 _SCHEMA = f"""
 BEGIN;
@@ -36,11 +38,14 @@ class Row(NamedTuple):
 
 
 class Store:
-    def __init__(self, folder: Path, read_only: bool = False) -> None:
-        """A read-only store shows one instant, however long it is open and whatever a service commits meanwhile."""
-        path = folder / FILE_NAME
+    def __init__(self, folder: Path, read_only: bool = False, alone: bool = False) -> None:
+        """A read-only store shows one instant, however long it is open and whatever a service commits meanwhile.
+
+        One that is `alone` shuts out readers. It needs no file to share with them, so it opens on a full disk.
+        """
+        path, self.alone = folder / FILE_NAME, alone
         try:
-            self._db = _open_to_read(path) if read_only else _open_to_write(path)
+            self._db = _open_to_read(path) if read_only else _open_to_write(path, alone)
             (version,) = self._db.execute("PRAGMA user_version").fetchone()
             if version == 0:
                 self._db.executescript(_SCHEMA)
@@ -117,15 +122,43 @@ class Store:
         self._state.clear()
         self._history.clear()
 
+    def trim(self, most: int) -> None:
+        """Forget all but the newest rows of the history that is not committed."""
+        del self._history[:-most]
+
+    def rows(self) -> Rows:
+        return tuple(self._db.execute("SELECT owner, key, value FROM state"))
+
+    def replace(self, rows: Rows) -> None:
+        """Commit these as the whole state."""
+        with self._db:
+            self._db.execute("DELETE FROM state")
+            self._db.executemany("INSERT INTO state VALUES (?, ?, ?)", rows)
+        self._state.clear()
+
+    def is_intact(self) -> bool:
+        try:
+            return self._db.execute("PRAGMA integrity_check(1)").fetchall() == [("ok",)]
+        except sqlite3.OperationalError:
+            raise
+        except sqlite3.DatabaseError:
+            return False
+
     def close(self) -> None:
         self._db.close()
 
 
-def _open_to_write(path: Path) -> sqlite3.Connection:
+def _open_to_write(path: Path, alone: bool) -> sqlite3.Connection:
     path.parent.mkdir(parents=True, exist_ok=True)
     db = sqlite3.connect(path)
-    db.execute("PRAGMA journal_mode = WAL")
-    db.execute("PRAGMA synchronous = FULL")  # a receipt promises that the update is on disk
+    try:
+        db.execute(f"PRAGMA locking_mode = {'EXCLUSIVE' if alone else 'NORMAL'}")
+        db.execute("PRAGMA journal_mode = WAL")
+        db.execute("PRAGMA synchronous = FULL")  # a receipt promises that the update is on disk
+        db.execute(f"PRAGMA journal_size_limit = {LOG_BYTES}")
+    except sqlite3.Error:
+        db.close()
+        raise
     return db
 
 
