@@ -31,7 +31,10 @@ def next_job(
     if back_to is not None:
         return _job(course, "roll back", back_to), ()
     if gone := sorted(roster.holdings.keys() - roster.members.keys()):
-        parts = [Part(node=node, blob=None, replaces=roster.holdings[node].statistics) for node in gone]
+        holdings = ((node, roster.holdings[node]) for node in gone)
+        parts = [
+            Part(node=node, blob=None, replaces=it.statistics, ever_counted=it.ever_counted) for node, it in holdings
+        ]
         return _job(course, "withdraw", round_, parts=tuple(parts)), ()
     for work in ORDER:
         if (waiting := roster.waiting(work)) and not course.lacking(work):
@@ -70,8 +73,8 @@ def book(roster: Roster, job: Advance, keys: Sequence[str], result: Advanced) ->
         if job.step == "withdraw" and node not in roster.members:
             roster.holdings.drop(node)
         elif job.step in ("statistics", "withdraw") and node not in result.refused:
-            counted = result.counted.get(node, ())
-            roster.holdings.put(node, roster.holdings[node].changed(statistics=part.blob, counted=counted))
+            fields = {"counted": result.counted.get(node, ()), "ever_counted": part.blob is not None}
+            roster.holdings.put(node, roster.holdings[node].changed(statistics=part.blob, **fields))
         elif node in roster.members and job.step == "statistics":
             roster.amend(node, refused_statistics=part.blob)
         elif node in roster.members and job.step == "train" and not roster.members[node].has_trained:

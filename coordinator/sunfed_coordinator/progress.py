@@ -81,6 +81,7 @@ class Part(Record):
     samples: int = 0  # that it trained on or, for statistics, that it may count
     age: int = 0
     replaces: str | None = None  # its earlier statistics
+    ever_counted: bool = False  # when it is taken out: in this generation or another
 
 
 Step = Work | Literal["begin", "grow", "nominate", "withdraw", "roll back"]

@@ -39,6 +39,7 @@ class Holding(Record):
     classes: tuple[str, ...] = ()
     statistics: str | None = None
     counted: tuple[str, ...] = ()
+    ever_counted: bool = False  # in any generation, so the adopted model may rest on them
 
 
 class Pending(Record):

@@ -41,9 +41,9 @@ def sum_statistics(job: Advance, progress: Progress, blobs: Blobs) -> Advanced:
 
 def withdraw(job: Advance, progress: Progress, blobs: Blobs) -> Advanced:
     """Take revoked nodes out. The trained layer has seen their data, so it starts again."""
-    if not any(part.replaces for part in job.parts):
+    if not any(part.ever_counted for part in job.parts):
         return Advanced(progress=progress)
-    progress = progress.begin("head", head=None, candidate=None, forced=True, trained=progress.backbone)
+    progress = progress.begin("head", head=None, candidate=None, due=False, forced=True, trained=progress.backbone)
     progress = sum_statistics(job, progress, blobs).progress
     if not (progress.total and progress.head) and _is_adopted_generation(progress):
         progress = progress.changed(adopted=None)
