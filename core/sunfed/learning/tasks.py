@@ -18,7 +18,7 @@ MLP = "mlp"
 PAPER_MODEL = "resnet18.tv_in1k"
 FOLDER_MODEL = "vit_small_patch14_dinov2.lvd142m"
 TEST_EVERY = 5  # one sample in five is held out
-URBAN_SEED = 0  # a draw of centroids on which the best possible classifier scores 0.91
+URBAN_SEED = 11  # a draw of centroids on which the best possible classifier scores 0.91
 
 
 def open_task(workbench: Workbench) -> Task:
@@ -62,7 +62,7 @@ def _urban() -> Table:
     samples, classes, features, informative = 30_000, 5, 20, 14
     random = np.random.RandomState(URBAN_SEED)  # NumPy keeps this generator's stream the same in every version
     centroids = np.zeros((classes, features))
-    centroids[:, :informative] = 0.8 * random.standard_normal((classes, informative))
+    centroids[:, :informative] = 0.81 * random.standard_normal((classes, informative))
     labels = np.arange(samples, dtype=np.int64) % classes
     inputs = centroids[labels] + random.standard_normal((samples, features))
     inputs = (inputs - inputs.mean(axis=0)) / inputs.std(axis=0)
