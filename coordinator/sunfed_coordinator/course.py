@@ -68,6 +68,11 @@ class Course(NamedTuple):
             owing = {node: offer for node, offer in offers.items() if self._owes_statistics(node, offer)}
             if able_to(owing, "statistics") or not progress.head:
                 return Call("statistics", owing, set())
+            # Training the head would be wasted while a node has yet to bring its first statistics of a new class.
+            newcomers = (self.roster.holdings[node].classes for node in owing if not self.holds(node))
+            coming = set().union(*newcomers) - set(progress.head.classes)
+            if coming and progress.stage == "head" and not progress.candidate:
+                return Call("statistics", owing, coming)
         work: Work | None = "check" if progress.candidate else None if progress.stage == "rest" else progress.stage
         if not work:
             return Call(None, {}, set())

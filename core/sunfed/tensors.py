@@ -13,14 +13,17 @@ from sunfed.records import MAX_BLOB_BYTES, MAX_CLASSES
 
 Tensors = dict[str, np.ndarray]
 
-HEADER = b"SFT1"
+HEADER, PLAIN_HEADER = b"SFT1", b"SFP1"
 CLASSES = "classes"  # in a model: the names of the head's rows, as JSON
 HEAD_WEIGHT, HEAD_BIAS = "head.weight", "head.bias"
 
 
-def encode(tensors: Tensors) -> bytes:
+def encode(tensors: Tensors, compress: bool = True) -> bytes:
+    """Compression is for what travels. For what stays, it would cost more time than the work that made it."""
     # np.ascontiguousarray would turn a zero-dimensional array into a vector.
     plain = safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in tensors.items()})
+    if not compress:
+        return PLAIN_HEADER + plain
     # Exponent bytes compress and mantissa bytes do not, so each byte of a word goes to a plane of its own.
     words = np.frombuffer(plain + bytes(-len(plain) % 4), np.uint8).reshape(-1, 4)
     planes = words.T.tobytes()
@@ -28,9 +31,11 @@ def encode(tensors: Tensors) -> bytes:
 
 
 def decode(data: bytes) -> Tensors:
-    if not data.startswith(HEADER):
+    if not data.startswith((HEADER, PLAIN_HEADER)):
         raise PeerError(f"tensors start with {data[:4]!r}, not {HEADER!r}: they come from another version of sunfed")
     try:
+        if data.startswith(PLAIN_HEADER):
+            return safetensors.numpy.load(data[len(PLAIN_HEADER) :])
         frame = memoryview(data)[len(HEADER) + 1 :]
         if not 0 < zstandard.frame_content_size(frame) <= MAX_BLOB_BYTES:
             raise PeerError(f"tensors would unpack to nothing, or to more than {MAX_BLOB_BYTES} bytes")

@@ -6,7 +6,7 @@ from functools import partial
 from sunfed.blobs import Blobs
 from sunfed.errors import InputError
 from sunfed.jobs import Failed, Train, attempt
-from sunfed.learning.features import Stop
+from sunfed.learning.schedule import Stop
 from sunfed.learning.trainer import Trainer
 from sunfed.records import Record
 from sunfed.task import Shard, Workbench
@@ -20,7 +20,7 @@ class Workroom:
     def __init__(self, bench: Workbench, blobs: Blobs, clock: VirtualClock, together_s: float) -> None:
         """The end of training is held back by up to `together_s`, so that more of it can share a batch."""
         self._trainer, self._blobs, self._clock, self._together_s = Trainer(bench, blobs), blobs, clock, together_s
-        self._waiting: list[tuple[tuple[Train, Shard | None, Stop], Deliver]] = []
+        self._waiting: list[tuple[tuple[Train, Shard | None, Stop | None], Deliver]] = []
 
     def do(self, shard: Shard | None, job: Record, share: float, deliver: Deliver) -> None:
         """Do `share` of a node's job or, with no shard, of the coordinator's."""

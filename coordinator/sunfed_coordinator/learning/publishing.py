@@ -11,7 +11,8 @@ def read(blobs: Blobs, digest: str) -> Tensors:
 
 
 def write(blobs: Blobs, arrays: Tensors) -> str:
-    return blobs.put(tensors.encode(arrays)).digest
+    """Write what no node fetches."""
+    return blobs.put(tensors.encode(arrays, compress=False)).digest
 
 
 def publish(blobs: Blobs, exact: Tensors, before: Version | None = None, int8: bool = False) -> Version:

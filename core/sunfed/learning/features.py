@@ -4,16 +4,15 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from sunfed.learning.cache import FeatureCache
+from sunfed.learning.cache import FeatureCache, widen
 from sunfed.learning.ledger import Samples, find
+from sunfed.learning.schedule import Stop
 
 SLAB = 1024  # samples at a time: all that a power cut can cost, and all that is in memory
 LARGEST = float(np.finfo(np.float16).max)
 
 # From rows, to batches of the rows that could be read and their features.
 Extract = Callable[[np.ndarray], Iterator[tuple[np.ndarray, np.ndarray]]]
-# It is told the share of the work that is done, and says whether to end now.
-Stop = Callable[[float], bool] | None
 
 
 class Features:
@@ -26,16 +25,13 @@ class Features:
     def is_cached(self, keys: np.ndarray) -> np.ndarray:
         return self.cache.has(keys) if self.cache else np.zeros(len(keys), bool)
 
-    def slabs(self, samples: Samples, stop: Stop = None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def slabs(self, samples: Samples, stop: Stop | None = None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield positions in `samples`, and their features. Cached or not, a sample gives the same values."""
         cached = self.is_cached(samples.keys)
         known, unknown = np.flatnonzero(cached), np.flatnonzero(~cached)
         for start in range(0, len(known), SLAB):
             assert self.cache
-            yield (
-                known[start : start + SLAB],
-                self.cache.read(samples.keys[known[start : start + SLAB]]).astype(np.float32),
-            )
+            yield (at := known[start : start + SLAB]), self.cache.read(samples.keys[at])
         for start in range(0, len(unknown), SLAB):
             asked, batches = unknown[start : start + SLAB], []
             for batch in self._extract(samples.rows[asked]):
@@ -51,8 +47,9 @@ class Features:
             if batches:
                 features = np.concatenate([values for _, values in batches])
                 if self.cache:
-                    features = features.clip(-LARGEST, LARGEST).astype(np.float16)
-                    self.cache.add(samples.keys[read], features)
-                yield read, features.astype(np.float32, copy=False)
+                    narrow = features.clip(-LARGEST, LARGEST).astype(np.float16)
+                    self.cache.add(samples.keys[read], narrow)
+                    features = widen(narrow)
+                yield read, features
             if self.stopped:
                 return

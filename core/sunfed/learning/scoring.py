@@ -11,8 +11,9 @@ from sunfed.jobs import Check, Evaluate, Evaluated, Held, Worked
 from sunfed.learning import stocktaking
 from sunfed.learning.cache import keep_generations
 from sunfed.learning.data import Dataset, ranks_in_class
-from sunfed.learning.features import Features, Stop
+from sunfed.learning.features import Features
 from sunfed.learning.ledger import VALIDATION, Samples
+from sunfed.learning.schedule import Stop
 from sunfed.learning.tasks import MLP
 from sunfed.learning.workshop import Workshop
 from sunfed.task import Shard
@@ -21,7 +22,7 @@ from sunfed.tensors import CLASSES, Tensors, pack_names, unpack_names
 UNSEEN = -1
 
 
-def check(shop: Workshop, job: Check, shard: Shard | None, stop: Stop) -> Worked:
+def check(shop: Workshop, job: Check, shard: Shard | None, stop: Stop | None) -> Worked:
     data, ledger = shop.dataset("train"), job.stock.ledger
     samples = shop.samples(shard, ledger).held_out()
     backbones = list(dict.fromkeys(parts[0] for parts in job.models))
@@ -72,7 +73,7 @@ def score(data: Dataset, rows: np.ndarray, right: np.ndarray) -> Evaluated:
     return Evaluated(accuracy=float(right.mean()), by_class=by_class)
 
 
-def _hits(heads: Sequence[Tensors], source: Features, data: Dataset, samples: Samples, stop: Stop) -> np.ndarray:
+def _hits(heads: Sequence[Tensors], source: Features, data: Dataset, samples: Samples, stop: Stop | None) -> np.ndarray:
     """For each head and sample: 1, 0 or UNSEEN."""
     hits = np.full((len(heads), len(samples.rows)), UNSEEN)
     targets = [data.targets(unpack_names(weights[CLASSES]))[samples.rows] for weights in heads]

@@ -11,9 +11,10 @@ from sunfed.errors import InputError, PeerError
 from sunfed.jobs import Book, Descend, Gather, Stock, Survey, Worked
 from sunfed.learning import head_gradient
 from sunfed.learning.cache import keep_generations
-from sunfed.learning.features import Features, Stop
+from sunfed.learning.features import Features
 from sunfed.learning.ledger import Ledger
 from sunfed.learning.releases import NEVER, Change, Releases, next_change
+from sunfed.learning.schedule import Stop
 from sunfed.learning.workshop import Workshop
 from sunfed.moments import Moments
 from sunfed.task import Shard
@@ -34,7 +35,7 @@ def survey(shop: Workshop, job: Survey, shard: Shard | None) -> Stock:
     digest = job.stock.ledger if _is_intact(shop, job.stock.ledger) else None
     old = shop.ledger(digest)
     if (ledger := old.extended(data, rows, job.held_out)) is not old:
-        digest = shop.write(ledger.pack()).digest
+        digest = shop.keep(ledger.pack()).digest
     books = (b for b in job.stock.books if _is_intact(shop, b.releases, b.statistics.digest if b.statistics else None))
     stock = restock(shop, shard, digest, tuple(books), job.features)
     if stock.held_back != job.stock.held_back and stock.held_back:
@@ -72,7 +73,7 @@ def restock(
     )
 
 
-def gather(shop: Workshop, job: Gather, shard: Shard | None, stop: Stop) -> Worked:
+def gather(shop: Workshop, job: Gather, shard: Shard | None, stop: Stop | None) -> Worked:
     generation, width, ledger = job.backbone.model, job.card.features, job.stock.ledger
     others = tuple(book for book in job.stock.books if book.generation != generation)[: KEPT_BOOKS - 1]
     book = next((book for book in job.stock.books if book.generation == generation), None)
@@ -121,12 +122,12 @@ def descend(shop: Workshop, job: Descend, shard: Shard | None) -> Worked:
     random = np.random.default_rng(job.seed)
     fleet_counts = weights.get(head.COUNTS, np.zeros(len(weights[head.BIAS]), np.int64))
     chosen, importance = head_gradient.draw(targets[usable], fleet_counts, staging.HEAD_SAMPLES, random)
-    features = cache.read(samples.keys[usable[chosen]]).astype(np.float32)
+    features = cache.read(samples.keys[usable[chosen]])
     gradient = head_gradient.gradient(weights, features, targets[usable[chosen]], importance, random)
     zeros = {name: np.zeros_like(values) for name, values in gradient.items()}
     update, residual = make_update(zeros, gradient, {}, job.int8, shop.read(job.residual) if job.residual else {})
     update[head.GRADIENT_WEIGHT] = np.asarray(min(float(importance.sum()), len(fleet_counts)))
-    return Worked(update=shop.write(update), samples=len(chosen), residual=shop.write(residual) if residual else None)
+    return Worked(update=shop.write(update), samples=len(chosen), residual=shop.keep(residual) if residual else None)
 
 
 def forget_unreadable(shop: Workshop, ledger: str | None, features: Features) -> str | None:
@@ -134,10 +135,10 @@ def forget_unreadable(shop: Workshop, ledger: str | None, features: Features) ->
         return ledger
     entries: Ledger = shop.ledger(ledger).without(features.unreadable)
     features.unreadable = features.unreadable[:0]
-    return shop.write(entries.pack()).digest
+    return shop.keep(entries.pack()).digest
 
 
-def _summed(moments: Moments, change: Change, features: Features, stop: Stop) -> bool:
+def _summed(moments: Moments, change: Change, features: Features, stop: Stop | None) -> bool:
     """Apply the change, and say whether all of it went in."""
     done = 0
     for sign, samples in ((1, change.add), (-1, change.remove)):

@@ -26,8 +26,7 @@ from sunfed.jobs import (
 )
 from sunfed.learning import scoring, small, stocktaking
 from sunfed.learning.data import Split
-from sunfed.learning.features import Stop
-from sunfed.learning.schedule import Outcome
+from sunfed.learning.schedule import Outcome, Stop
 from sunfed.learning.tasks import MLP
 from sunfed.learning.workshop import Workshop
 from sunfed.task import Shard, Workbench
@@ -40,8 +39,9 @@ class Trainer:
 
     def __init__(self, workbench: Workbench, blobs: Blobs) -> None:
         self.shop = Workshop(workbench, blobs)
+        self._applied: tuple[str, bytes] | None = None
 
-    def run(self, job: WorkerJob, shard: Shard | None = None, stop: Stop = None) -> WorkerResult:
+    def run(self, job: WorkerJob, shard: Shard | None = None, stop: Stop | None = None) -> WorkerResult:
         """Do one job on `shard`, or on all the local data.
 
         Between steps, `stop` is told the share of them that is done. If it says True, the work so far is returned.
@@ -70,7 +70,7 @@ class Trainer:
             case Evaluate():
                 return scoring.evaluate(shop, job)
 
-    def train(self, orders: Sequence[tuple[Train, Shard | None, Stop]]) -> Iterator[Worked]:
+    def train(self, orders: Sequence[tuple[Train, Shard | None, Stop | None]]) -> Iterator[Worked]:
         """Small models train side by side, with the results that they would have had one by one."""
         if all(job.card.architecture == MLP for job, _, _ in orders):
             items = [self._item(*order) for order in orders]
@@ -92,6 +92,8 @@ class Trainer:
         return Created(card=card, weights=shop.write(model), has_test_data="test" in present)
 
     def _apply(self, job: Apply) -> Applied:
+        if self._applied and self._applied[0] == job.model:  # as for all but the first of an emulated round's nodes
+            return Applied(weights=self.shop.blobs.put(self._applied[1]))
         model = self.shop.model(job.base)
         for digest in job.patches:
             patch = self.shop.read(digest)
@@ -101,9 +103,10 @@ class Trainer:
                 raise PeerError(f"patch {digest[:12]} does not fit the model that it is for: {error}") from error
         if (found := tensors.fingerprint(model)) != job.model:
             raise PeerError(f"the patched model has the fingerprint {found[:12]}, not {job.model[:12]}")
-        return Applied(weights=self.shop.write(model))
+        self._applied = job.model, tensors.encode(model, compress=False)
+        return Applied(weights=self.shop.blobs.put(self._applied[1]))
 
-    def _item(self, job: Train, shard: Shard | None, stop: Stop) -> small.Item:
+    def _item(self, job: Train, shard: Shard | None, stop: Stop | None) -> small.Item:
         shop = self.shop
         self._check(job.card)
         model = shop.model(job.weights) | (shop.model(job.head) if job.head else {})
@@ -120,7 +123,7 @@ class Trainer:
         return Worked(
             update=shop.write(update),
             samples=min(samples, job.stock.samples or samples),  # its folder may have grown since the offer
-            residual=shop.write(residual) if residual else None,
+            residual=shop.keep(residual) if residual else None,
         )
 
     def _check(self, card: Card) -> None:

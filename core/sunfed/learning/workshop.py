@@ -96,3 +96,7 @@ class Workshop:
 
     def write(self, arrays: Tensors) -> Blob:
         return self.blobs.put(tensors.encode(arrays))
+
+    def keep(self, arrays: Tensors) -> Blob:
+        """Write what never leaves this machine."""
+        return self.blobs.put(tensors.encode(arrays, compress=False))
