@@ -21,11 +21,11 @@ RecordT = TypeVar("RecordT", bound=Record)
 Rows = tuple[tuple[str, str, bytes], ...]  # of the state: owner, key and packed record
 
 _SCHEMA = f"""
-BEGIN;
-CREATE TABLE state (owner TEXT, key TEXT, value BLOB, PRIMARY KEY (owner, key)) WITHOUT ROWID;
-CREATE TABLE history (kind TEXT, owner TEXT, at_s REAL, value BLOB);
-CREATE INDEX history_by_kind ON history (kind);
-CREATE INDEX history_by_owner ON history (kind, owner, at_s);
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS state (owner TEXT, key TEXT, value BLOB, PRIMARY KEY (owner, key)) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS history (kind TEXT, owner TEXT, at_s REAL, value BLOB);
+CREATE INDEX IF NOT EXISTS history_by_kind ON history (kind);
+CREATE INDEX IF NOT EXISTS history_by_owner ON history (kind, owner, at_s);
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
