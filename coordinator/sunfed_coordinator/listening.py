@@ -26,7 +26,7 @@ TOTALS = "totals"
 class Listener:
     """`log` adds a row under any name and time, to be committed with this event's `Save`s.
 
-    `traffic` gives the bytes that have come from nodes and gone to them since the service started.
+    `gauges` gives the bytes received and sent since the service started, and what is wrong with its disk.
     """
 
     def __init__(
@@ -35,9 +35,9 @@ class Listener:
         saved: Mapping[str, Any],
         condition: Condition,
         log: Callable[[str, float, Record], None],
-        traffic: Callable[[], tuple[int, int]],
+        gauges: Callable[[], tuple[int, int, str]],
     ) -> None:
-        self._coordinator, self._condition, self._log, self._traffic = coordinator, condition, log, traffic
+        self._coordinator, self._condition, self._log, self._gauges = coordinator, condition, log, gauges
         self.carried, self.serves = coordinator.carried, coordinator.serves
         self.wake_at_s, self.blobs_in_use = coordinator.wake_at_s, coordinator.blobs_in_use
         self._out: list[Action] = []
@@ -82,7 +82,7 @@ class Listener:
         self._out.append(Send(node, Noted(journal=report.journal, next=wanted)))
 
     def _total(self) -> None:
-        up, down = self._traffic()
+        up, down, _ = self._gauges()
         totals = Totals(
             learning_energy_j=math.fsum(heard.sums.learning_j for heard in self._heard.values()),
             bytes_up=self._earlier.bytes_up + up,
@@ -92,7 +92,7 @@ class Listener:
 
     def _note_condition(self) -> None:
         coordinator, old = self._coordinator, self._condition
-        failure = coordinator.failure.reason if coordinator.failure else ""
+        failure = self._gauges()[2] or (f"its latest job failed: {job.reason}" if (job := coordinator.failure) else "")
         now = coordinator.trial.method, coordinator.waiting_for, failure, coordinator.finished
         if now != (old.method, old.waiting_for, old.failure, old.finished):
             self._condition = old.changed(method=now[0], waiting_for=now[1], failure=failure, finished=now[3])

@@ -87,16 +87,17 @@ class Pruner:
         self._owners: list[str] = []
         self._due_s = service.clock.now_s() + PRUNE_S
 
-    def step(self) -> None:
+    def step(self) -> list[Told]:
         store, now_s = self._service.store, self._service.clock.now_s()
         if now_s < self._due_s:
-            return
+            return []
         if not self._owners:
             self._owners = [*(key.removeprefix("heard/") for key in store.load(COORDINATOR, "heard/")), COORDINATOR]
         owner = self._owners.pop()
         kinds = COORDINATOR_ROWS if owner == COORDINATOR else NODE_ROWS.values()
         store.prune(kinds, owner, now_s - self._keep_s, WHOLE_ROWS)
-        self._due_s = now_s + (PRUNE_S if self._owners else DAY_S / 4)
+        self._due_s = now_s + (0 if self._owners else DAY_S / 4)
+        return []
 
 
 def serve(config: Path) -> None:
@@ -107,11 +108,8 @@ def serve(config: Path) -> None:
     service.run_job = partial(run_job, service.blobs, service.worker.run)
     _check_subject(service, settings)
     coordinator = Coordinator(settings, service.saved(), selector)
-    operator, pruner = Operator(config, settings, coordinator), Pruner(service, settings.keep_days)
-
-    def chores() -> list[Told]:
-        service.disk.attempt(pruner.step)
-        return operator.changes()
+    service.poll(Operator(config, settings, coordinator).changes, WATCH_S)
+    service.poll(Pruner(service, settings.keep_days).step, PRUNE_S)
 
     def running() -> bool:
         # Later, a trial is worth more than its test folder.
@@ -119,7 +117,6 @@ def serve(config: Path) -> None:
             raise InputError(coordinator.failure.reason)
         return not coordinator.finished
 
-    service.poll(chores, WATCH_S)
     with presence.announced(folder), serving(settings.page, folder) as address:
         condition = Condition(release=version("sunfed"), page=address)
         listener = Listener(
@@ -127,7 +124,7 @@ def serve(config: Path) -> None:
             service.saved(),
             condition,
             service.store.log,
-            lambda: (service.received_bytes, service.sent_bytes),
+            lambda: (service.received_bytes, service.sent_bytes, service.disk.fault),
         )
         logger.info("Method %s, %d rounds so far. Waiting for offers", settings.method, coordinator.state.round)
         service.run(listener, _log_round, running, first=Told(orders.read(folder)))

@@ -29,11 +29,11 @@ def label(text: str) -> str:
 def _figure(data: Iterable[Figure], x_title: str, y_title: str, height_px: int = 260, **y_axis: Any) -> Figure:
     layout = {
         "height": height_px,
-        "margin": {"l": 10, "r": 10, "t": 28, "b": 10},
+        "margin": {"l": 56, "r": 12, "t": 30, "b": 44},  # automatic margins would have each plot drawn twice
         "showlegend": True,
         "legend": {"orientation": "h", "y": 1, "yanchor": "bottom"},
-        "xaxis": {"title": {"text": x_title, "standoff": 6}, "zeroline": False, "automargin": True},
-        "yaxis": {"title": {"text": y_title, "standoff": 6}, "rangemode": "tozero", "automargin": True, **y_axis},
+        "xaxis": {"title": {"text": x_title, "standoff": 6}, "zeroline": False},
+        "yaxis": {"title": {"text": y_title, "standoff": 6}, "rangemode": "tozero", **y_axis},
     }
     return {"data": [trace for trace in data if any(value is not None for value in trace["y"])], "layout": layout}
 
@@ -78,7 +78,7 @@ def _name_axis(figure: Figure, names: Sequence[str]) -> Figure:
     """Positions stand in for names, which Plotly might otherwise read as numbers or dates."""
     ticks = [label(name if len(name) <= MAX_LABEL_CHARS else f"{name[: MAX_LABEL_CHARS - 1]}…") for name in names]
     axis = {"tickvals": list(range(len(names))), "ticktext": ticks} if len(names) <= MAX_LABELS else {}
-    figure["layout"]["xaxis"] |= axis | {"showgrid": False}
+    figure["layout"]["xaxis"] |= axis | {"showgrid": False, "automargin": True}
     for trace in figure["data"]:
         trace |= {"x0": 0, "dx": 1, "hovertext": [label(name) for name in names], "hoverinfo": "text+y+name"}
     return figure

@@ -123,7 +123,7 @@ def _add_condition(view: Overview, condition: Condition, mode: str, down_s: floa
     if state == "not running":
         view.problems.append(f"The coordinator is not running. This is how things stood {words.span(down_s)} ago")
     if condition.failure:
-        view.problems.append(f"The coordinator's latest job failed: {condition.failure}")
+        view.problems.append(f"The coordinator is held up, as {condition.failure}")
 
 
 def _add_learning(view: Overview, store: Store) -> None:
@@ -143,7 +143,9 @@ def _add_learning(view: Overview, store: Store) -> None:
     view.headlines["Learning energy"] = words.energy(spent.learning_energy_j)
     if view.facts.get("inference_j"):
         view.headlines["Inference energy"] = words.energy(view.facts["inference_j"])
-    view.headlines["Traffic to the last round"] = f"{spent.bytes_up / 1e6:,.1f} MB up, {spent.bytes_down / 1e6:,.1f} MB down"
+    view.headlines["Traffic to the last round"] = (
+        f"{spent.bytes_up / 1e6:,.1f} MB up, {spent.bytes_down / 1e6:,.1f} MB down"
+    )
     if last and last.record["note"]:
         view.notes.append(f"Round {last.record['number']}: {last.record['note']:.300}")
 

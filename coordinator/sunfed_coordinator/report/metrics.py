@@ -53,7 +53,7 @@ class _Snapshot(Collector):
         yield _family("info", "The coordinator's release and method.", ["release", "method"], about)
         modes = {(mode,): mode == facts["mode"] for mode in get_args(Orders.model_fields["mode"].annotation)}
         yield _family("mode", "1 for the operator's standing order.", ["mode"], modes)
-        yield _family("job_failing", "1 if the coordinator's latest job failed.", [], {(): bool(facts["failure"])})
+        yield _family("held_up", "1 if the latest job failed, or the disk is full.", [], {(): bool(facts["failure"])})
         counts = {(state,): sum(node.state == state for node in nodes) for state in get_args(State)}
         yield _family("nodes", "Nodes in each state.", ["state"], counts)
         for name, (key, text) in FLEET.items():

@@ -10,7 +10,8 @@ const packedNodes = new Map(embedded?.nodes);
 const shown = new Map(); // element -> the JSON that it shows, so that only changes are drawn
 const boxes = new Map(); // a section's key -> its element
 const opened = new Set(); // the nodes that have a panel
-let fleet, drawing = Promise.resolve();
+let fleet;
+let drawing = new Promise((resolve) => addEventListener("load", resolve)); // the text does not wait for Plotly
 
 function make(tag, properties = {}, ...children) {
   const element = Object.assign(document.createElement(tag), properties);

@@ -14,14 +14,12 @@ from sunfed_coordinator.report.sheets import Section, Sheet
 
 POINTS = 100_000  # shared between the nodes of a report, so that a large fleet's file stays quick to open
 LEAST_POINTS = 40
+SCRIPTS = ("page.js", "plotly.min.js")
 
 
 def script(name: str) -> str:
     source = files("plotly") / "package_data" if name == "plotly.min.js" else files(__package__)
     return (source / name).read_text(encoding="utf-8")
-
-
-SCRIPTS = ("plotly.min.js", "page.js")
 
 
 def render(title: str, sheet: Sheet | None = None, nodes: Mapping[str, Sheet] = {}) -> str:

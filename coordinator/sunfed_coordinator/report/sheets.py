@@ -1,6 +1,7 @@
 """What the page shows, as data: one sheet for the fleet and one for each node, live or in a report."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -81,8 +82,10 @@ def node(store: Store, name: str, sums: Sums, timeline: Timeline, most: int = MA
     naps = _evenly(list(store.newest(Slept, name)), most // 6)
     slept = [(at_s, f"slept {words.span(nap['duration_s'])}: {nap['reason']}") for _, at_s, nap in naps]
     figure = figures.node(hours, {"Worked": marks(True), "Sat out": marks(False), "Slept": slept}, timeline)
+    chosen = Counter(str(turn.config) for _, turn in turns if turn.config).most_common(1)
     facts = [
         f"Updates: {sums.updates:,}, for {words.energy(sums.learning_j)}.",
+        *(f"Most often: {config}." for config, _ in chosen),
         f"Sat out: {sums.sat_out:,}.",
         f"Slept: {sums.slept_s / HOUR_S:,.1f} h.",
         f"Inference: {sums.inferred:,.0f} samples, for {words.energy(sums.inference_j)}." * bool(sums.inferred),
