@@ -1,7 +1,8 @@
 """The smallest panel for each battery with which a node meets its needs, found by living through the trace."""
 
 import bisect
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -73,14 +74,14 @@ class Site:
         return sorted(set(self.needs.battery_wh or usual))
 
     def designs(self) -> Iterator[tuple[float, Design | None]]:
-        """Each battery, with its smallest panel if any will do. A larger battery never needs a larger panel."""
+        """Each battery, with its smallest panel if any will do."""
         even = self._need_wh / self._unit_wh
         panels = [size for size in SIZES if even / 10 <= size <= even * LARGEST_PANEL]
+        index = len(panels)
         for battery_wh in self.batteries_wh():
-            found = self._smallest(battery_wh, panels)
-            if found:
-                panels = panels[: found[0] + 3]  # two to spare, since a rule's luck varies a little
-            yield battery_wh, found and found[1]
+            trial = functools.cache(functools.partial(self.trial, battery_wh))
+            index = _first(panels, trial, index)
+            yield battery_wh, trial(panels[index]) if index < len(panels) else None
 
     def trial(self, battery_wh: float, panel: float) -> Design | None:
         """Live through the trace, and give up as soon as a need can no longer be met."""
@@ -106,16 +107,18 @@ class Site:
             facts["spilled_wh"] / facts["harvested_wh"],
         )
 
-    def _smallest(self, battery_wh: float, panels: list[float]) -> tuple[int, Design] | None:
-        tried: dict[float, Design | None] = {}
 
-        def suffices(panel: float) -> bool:
-            tried[panel] = self.trial(battery_wh, panel)
-            return tried[panel] is not None
-
-        index = bisect.bisect_left(panels, True, key=suffices)
-        design = tried[panels[index]] if index < len(panels) else None
-        return (index, design) if design else None
+def _first(panels: list[float], trial: Callable[[float], Design | None], near: int) -> int:
+    """The index of the smallest panel that will do. It is usually just below `near`, the last battery's."""
+    low, high = 0, len(panels)
+    if near < high:
+        probe, step = near - 1, 2
+        while probe >= 0 and trial(panels[probe]):
+            high, probe, step = probe, probe - step, 2 * step
+        low = max(0, probe + 1)
+        if low == near and trial(panels[near]):
+            return near
+    return bisect.bisect_left(panels, True, low, high, key=lambda panel: trial(panel) is not None)
 
 
 def describe(site: Site) -> dict[str, str]:
