@@ -120,7 +120,7 @@ def stage_names(body: nn.Module) -> list[str]:
 def choose_taps(body: Any, example: torch.Tensor, arguments: Arguments) -> Arguments:
     """Add the richest features that fit, or else keep the pooled last layer alone."""
     room = MAX_TAPPED_FEATURES - body.eval()(example).shape[1]
-    if getattr(body, "cls_token", None) is not None and getattr(body, "num_prefix_tokens", 0):
+    if getattr(body, "cls_token", None) is not None and getattr(body, "num_prefix_tokens", 0) > 0:
         tokens = body.forward_features(example)
         return arguments.changed(tokens=tokens.ndim == 3 and 2 * tokens.shape[2] <= MAX_TAPPED_FEATURES)
     stages = stage_names(body)

@@ -58,7 +58,7 @@ class Engine:
             feed.mode.place(network)
         loss = own.opened(_design(job.card))[0].loss if job.card.architecture == own.OWN else None
         fitting = Fitting(job, network, teacher, loss, feed, rows, targets)
-        saved = checkpoint and Checkpoint(checkpoint, _identity(job, data.stamps(rows), targets))
+        saved = Checkpoint(checkpoint, _identity(job, data.stamps(rows), targets)) if checkpoint else None
         samples = fitting.run(stop, saved)
         if checkpoint:
             checkpoint.unlink(missing_ok=True)

@@ -135,7 +135,7 @@ class Samples(Dataset):
         if labels is None or getattr(source, "target_transform", None):
             found = {row: self._attempt(row, lambda row: source[row][1]) for row in range(len(source))}
             self.places = np.array([row for row, label in found.items() if label is not None], np.int64)
-            labels = [found[row] for row in self.places]
+            labels = [found[row] for row in self.places.tolist()]
         labels = np.asarray(labels)
         if labels.shape != self.places.shape or labels.dtype.kind not in "iuUO":
             raise InputError(

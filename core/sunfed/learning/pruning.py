@@ -20,7 +20,7 @@ def prune(network: Network, ratio: float) -> tuple[Network, dict[str, Kept]]:
     fixed = [name for name, weight in student.named_parameters() if not weight.requires_grad]
     fixed_layers = {student.get_submodule(name.rpartition(".")[0]) for name in fixed}
     student.requires_grad_()  # torch-pruning follows the graph of gradients
-    feature_nodes = set()
+    feature_nodes: set[object] = set()
 
     def run(_: Network, inputs: torch.Tensor) -> list[torch.Tensor]:
         if student.head not in fixed_layers:

@@ -211,7 +211,8 @@ def _named(layers: Layers) -> Tensors:
 
 def _layers(card: Card, model: Tensors) -> Layers:
     widths = [*widths_of(card.arguments), len(model_classes(model))]
-    names, shapes = _names(len(widths) - 1), {}
+    names = _names(len(widths) - 1)
+    shapes: dict[str, tuple[int, ...]] = {}
     for (weight, bias), (fan_in, fan_out) in zip(names, pairwise(widths), strict=True):
         shapes |= {weight: (fan_out, fan_in), bias: (fan_out,)}
     if {name: tensor.shape for name, tensor in model.items() if name != CLASSES} != shapes:
