@@ -56,7 +56,7 @@ def serve(settings: AgentSettings, make_sensor: Callable[[float], Sensor]) -> No
     bench = Workbench(task=settings.task, compute=settings.compute, seed=settings.seed, folder=str(folder / "work"))
     service = Service(settings.name, folder, settings.broker, bench, settings.shard)
     suspender, budget = Suspender(folder, Path(settings.power.system_root)), settings.budget
-    if budget.suspend and not suspender.available:
+    if budget.suspend and (settings.power.source != "battery" or not suspender.available):
         budget = budget.changed(suspend=False)  # so that the reserve counts on no sleep
         if settings.power.source not in ("mains", "trace"):
             logger.warning("This node will not suspend to save its battery until `sunfed doctor` has seen it wake")

@@ -98,7 +98,11 @@ def describe(facts: dict[str, Any]) -> dict[str, str]:
 
 
 def caveats(facts: dict[str, Any]) -> list[str]:
-    scale = facts.get("work_scale", 1)
+    if facts["task"] == "none":
+        from sunfed_emulator import energy_only
+
+        return energy_only.caveats(facts)
+    scale = facts["work_scale"]
     scaled = "training's time and energy are " + ("not scaled" if scale == 1 else "multiplied by this for every method")
     return [
         f"Joules are emulated, from the {facts['profile_source']} cost table for {facts['profile']}.",

@@ -99,8 +99,11 @@ def _check(job: Advance, progress: Progress, blobs: Blobs) -> Advanced:
     new, old = scores if scores and not refused else (None, None)
     if ranges is not None:
         candidate = candidate.changed(ranges=write(blobs, {"ranges": ranges}))
+    validated = adopted.score.by_class.keys() & job.classes if adopted.score else set()
     if refused:  # the rest may lack a class
         note = "the candidate was not adopted, since counts were refused"
+    elif unseen := sorted(validated.difference(new.by_class if new else ())):
+        note, new = f"the candidate was not adopted, since no node validated it on {', '.join(unseen[:5])}", None
     elif new and old and new.validation < old.validation:
         note = f"the candidate was not adopted: {new.validation:.1%} against {old.validation:.1%} on validation data"
         progress = progress.changed(adopted=adopted.changed(score=old))
@@ -114,10 +117,8 @@ def _check(job: Advance, progress: Progress, blobs: Blobs) -> Advanced:
         progress = progress.changed(stale=progress.stale + 1)
     spent = progress.stale >= settings.patience or (progress.stage == "head" and not settings.head_steps)
     if spent and progress.stage != "rest":
-        progress, note = (
-            _rest(job, progress, blobs),
-            "; ".join(filter(None, [note, "validation has stopped improving"])),
-        )
+        progress = _rest(job, progress, blobs)
+        note = "; ".join(filter(None, [note, "validation has stopped improving"]))
     return Advanced(progress=progress, refused=refused, note=note)
 
 

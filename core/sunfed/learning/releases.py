@@ -80,7 +80,12 @@ def next_change(
         # While samples only go in, the latest upload is the nearest, and the others need no look.
         ever_removed = (releases.removed < NEVER).any() or (now & ~target).any()
         numbers = range(releases.uploads + 1) if ever_removed else [releases.uploads]
-        return _permitted(target, now, table.labels, lambda: map(upload, numbers))
+        while True:
+            permitted = _permitted(target, now, table.labels, lambda: map(upload, numbers))
+            # A relabelled sample joins its new class only when it can leave its old one.
+            if not (doubled := permitted & ~now & np.isin(table.keys, table.keys[permitted & now])).any():
+                return permitted
+            target = target & ~doubled
 
     now = upload(releases.uploads)
     needed = np.flatnonzero(want & ~now & ~cached)

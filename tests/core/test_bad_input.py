@@ -1,0 +1,73 @@
+import subprocess
+import sys
+
+import pytest
+
+from sunfed_cli.main import main
+
+
+@pytest.fixture
+def refusal(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["sunfed", *arguments])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        message = capsys.readouterr().err
+        assert exit_.value.code == 2 and len(message.strip().splitlines()) == 1
+        return message
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("assignment", "words"),
+    [
+        ("fleet.node=3", ["fleet.node", "Did you mean fleet.nodes?"]),
+        ("nodes=3", ["Did you mean fleet.nodes?"]),
+        ("fleet.battery_wh=-1", ["fleet.battery_wh = -1", "greater than 0"]),
+        ("days=many", ["days = 'many'", "integer"]),
+        ("days=nan", ["days"]),
+        ("method=best", ["method = 'best'", "energy-adaptive"]),
+        ("method=absent:rule", ["absent:rule", "PYTHONPATH"]),
+        ("task.data=nowhere", ["task.data", "nowhere", "train/<class>/"]),
+        ("solar.trace=absent.csv", ["absent.csv"]),
+        ("fleet.profile=toaster", ["toaster", "orin-nano"]),
+        ("fleet.nodes=500", ["100 nodes", "transport=memory"]),
+        ("days", ["KEY=VALUE"]),
+    ],
+)
+def test_a_bad_setting_gets_one_message_with_its_remedy(refusal, tmp_path, assignment, words):
+    message = refusal("emulate", "--set", assignment, "--out", "run")
+    assert all(word in message for word in words), message
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_fault_in_a_file_names_the_file(refusal, tmp_path):
+    (tmp_path / "mine.toml").write_text("[solar]\ncloudyness = 0.2\n")
+    assert "mine.toml: unknown key solar.cloudyness. Did you mean solar.cloudiness?" in refusal("emulate", "mine.toml")
+    (tmp_path / "mine.toml").write_text("days = \n")
+    assert "line 1" in refusal("emulate", "mine.toml")
+    assert "smart-city" in refusal("emulate", "smartcity")
+
+
+def test_a_folder_of_the_users_is_left_alone(refusal, tmp_path):
+    (tmp_path / "thesis.txt").write_text("three years")
+    assert "other files" in refusal("emulate", "--out", ".")
+    assert [path.name for path in tmp_path.iterdir()] == ["thesis.txt"]
+
+
+@pytest.mark.parametrize("service", ["coordinator", "agent"])
+def test_a_service_without_tls_takes_a_loopback_broker_only(refusal, tmp_path, service):
+    own = 'name = "a"\npower.source = "mains"\n' * (service == "agent")
+    (tmp_path / "it.toml").write_text(f'{own}broker.host = "broker.invalid"\n')
+    assert "not loopback" in refusal(service, "--config", "it.toml")
+
+
+def test_help_and_the_agent_import_nothing_heavy():
+    code = (
+        "import sys, sunfed_cli.main; assert 'pydantic' not in sys.modules; import sunfed_agent.service;"
+        "print(*sorted({'torch', 'numpy', 'pandas', 'plotly', 'cryptography'} & sys.modules.keys()))"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"

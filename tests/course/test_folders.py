@@ -1,0 +1,193 @@
+"""A node's image folder as it changes, through the jobs that a worker runs. A stand-in backbone averages colours."""
+
+import io
+import logging
+import os
+import shutil
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image
+
+from sunfed import tensors
+from sunfed.blobs import Blobs
+from sunfed.jobs import Card, Gather, Held, Size, Stock, Survey
+from sunfed.learning.images import decode
+from sunfed.learning.ledger import VALIDATION
+from sunfed.learning.trainer import Trainer
+from sunfed.moments import Moments
+from sunfed.task import ComputeSettings, TaskSettings, Workbench
+
+CARD = Card(task="folder", architecture="colour", taps=True, features=3, sizes=(Size(prune=0, macs=1, values=1),))
+BACKBONE = Held(model="a" * 64, blob="b" * 64)
+
+
+class Site:
+    def __init__(self, folder, cache_mb=10):
+        self.train, self.stock, self.passes, self._made = folder / "data" / "train", Stock(), 0, 0
+        self.train.mkdir(parents=True)
+        task, compute = TaskSettings(name="folder", data=str(folder / "data")), ComputeSettings(cache_mb=cache_mb)
+        self.bench, self.blobs = Workbench(task=task, compute=compute, folder=str(folder / "work")), Blobs(folder / "b")
+
+    def add(self, name, count, gap_s=3600):
+        (self.train / name).mkdir(exist_ok=True)
+        paths = []
+        for index in range(count):
+            self._made += 1
+            paths.append(self.train / name / f"{self._made:05}.png")
+            Image.new("RGB", (4, 4), (self._made % 256, self._made // 256, len(name))).save(paths[-1])
+            os.utime(paths[-1], (0, 3600 * (self._made - index) + gap_s * index))
+        return paths
+
+    def trainer(self):
+        """A new one each time, as after a reboot."""
+        trainer = Trainer(self.bench, self.blobs)
+        trainer.shop.extractor = self
+        return trainer
+
+    def features(self, card, generation, backbone, data, rows):
+        for start in range(0, len(rows), 16):
+            read, images = data.read(rows[start : start + 16], None)
+            self.passes += len(read)
+            if len(read):
+                yield read, np.array([image.mean(axis=(0, 1)) for image in images], np.float32)
+
+    def survey(self):
+        self.stock = self.trainer().run(Survey(stock=self.stock, held_out=(0.1, 0.1), features=3))
+        return self.stock
+
+    def gather(self, max_samples=10_000, stop=None):
+        job = Gather(card=CARD, backbone=BACKBONE, stock=self.survey(), max_samples=max_samples)
+        worked = self.trainer().run(job, None, stop)
+        self.stock = worked.stock
+        return worked.update and Moments.unpack(tensors.decode(self.blobs.read(worked.update.digest)), 3)
+
+    def splits(self):
+        shop = self.trainer().shop
+        samples = shop.samples(None, self.survey().ledger)
+        return {
+            shop.dataset("train").paths[row]: split for row, split in zip(samples.rows, samples.splits, strict=True)
+        }
+
+    def assert_matches_its_files(self, moments):
+        training = [path for path, split in self.splits().items() if not split]
+        colours = np.array([decode(path, None)[0, 0] for path in training], float)
+        assert moments.counts.sum() == len(training)
+        assert moments.products == pytest.approx((colours.T @ colours)[np.tri(3, dtype=bool)], rel=1e-5)
+        for name, total in zip(moments.classes, moments.sums, strict=True):
+            assert total == pytest.approx(colours[[f"{os.sep}{name}{os.sep}" in path for path in training]].sum(axis=0))
+
+
+@pytest.fixture
+def site(tmp_path):
+    return Site(tmp_path)
+
+
+def test_work_spread_over_days_counts_each_sample_once_and_computes_it_once(site):
+    site.add("fox", 200), site.add("deer", 200)
+    counted = [site.gather(max_samples=80).counts.sum() for _ in range(4)]
+    assert counted == [80, 160, 240, 320] and site.passes == 320 and not site.stock.backlog
+    site.assert_matches_its_files(site.gather())
+
+
+def test_a_stopped_pass_releases_what_it_has_and_goes_on_from_there(site):
+    site.add("fox", 400)
+    assert site.gather(stop=lambda done: done >= 0.5).counts.tolist() == [160]
+    site.assert_matches_its_files(site.gather())
+    assert site.passes == 320
+
+
+@pytest.mark.parametrize("cache_mb", [10, 0.001])
+def test_relabelled_and_deleted_images_correct_the_statistics(tmp_path, cache_mb):
+    site = Site(tmp_path, cache_mb)
+    foxes, _ = site.add("fox", 200), site.add("deer", 100)
+    before = site.gather()
+    foxes[0].unlink()
+    assert site.gather().counts.tolist() == before.counts.tolist() and site.stock.held_back in ((), ("fox",))
+    for path in foxes[1:50]:
+        path.rename(site.train / "deer" / path.name)
+    for path in foxes[50:80]:
+        path.unlink()
+    site.assert_matches_its_files(site.gather())
+    assert sum(path.stat().st_size for path in (tmp_path / "work" / "features").glob("*/*/*")) <= cache_mb * 1e6
+
+
+def test_a_new_class_is_held_back_until_it_has_enough_samples(site):
+    site.add("fox", 100), site.add("owl", 10)
+    assert site.gather().classes == ("fox",) and site.stock.held_back == ("owl",)
+    site.add("fox", 70), site.add("owl", 12)
+    assert set(site.gather().classes) == {"fox", "owl"} and not site.stock.held_back
+
+
+def test_splits_stay_as_the_folder_grows_and_files_move(site):
+    paths = site.add("fox", 100) + site.add("owl", 12)
+    before = site.splits()
+    assert sum(split == VALIDATION for path, split in before.items() if "owl" in path) == 1
+    site.add("fox", 300)
+    shutil.copy(paths[0], site.train / "fox" / "again.png")
+    paths[1].rename(site.train / "owl" / "moved.png")
+    after = site.splits()
+    assert after[str(site.train / "owl" / "moved.png")] == before.pop(str(paths[1]))
+    assert before.items() <= after.items() and len(after) == 412
+
+
+def test_frames_of_one_burst_stay_in_one_split_even_when_they_arrive_apart(site, tmp_path):
+    bursts = [site.add("fox", 5, gap_s=1) for _ in range(40)]
+    for burst in bursts:
+        burst[-1].rename(tmp_path / burst[-1].name)
+    site.survey()
+    for burst in bursts:
+        (tmp_path / burst[-1].name).rename(burst[-1])
+    splits = site.splits()
+    assert all(len({splits[str(path)] for path in burst}) == 1 for burst in bursts)
+    assert set(splits.values()) == {0, 1, 2}
+
+
+def test_the_cameras_time_tells_bursts_after_a_copy(site):
+    (site.train / "fox").mkdir()
+    for frame in range(120):
+        exif = Image.Exif()
+        exif.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.DateTimeOriginal] = (
+            f"2026:05:{frame // 4 + 1:02} 12:00:0{frame % 4}"
+        )
+        Image.new("RGB", (8, 8), (frame, 0, 0)).save(site.train / "fox" / f"{frame * 37 % 120:03}.jpg", exif=exif)
+    splits = site.splits()
+    by_frame = [splits[str(site.train / "fox" / f"{frame * 37 % 120:03}.jpg")] for frame in range(120)]
+    assert all(len(set(by_frame[at : at + 4])) == 1 for at in range(0, 120, 4)) and VALIDATION in by_frame
+
+
+def test_a_copied_dataset_is_not_one_burst(site):
+    site.add("fox", 100, gap_s=0.001)
+    assert site.survey().held_out == 20
+
+
+def test_unreadable_files_are_named_and_skipped_until_they_are_whole(site, caplog):
+    site.add("fox", 100)
+    whole = io.BytesIO()
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8)).save(whole, "PNG")
+    site.survey()
+    (site.train / "fox" / "notes.jpg").write_text("not an image")
+    (site.train / "fox" / "half.png").write_bytes(whole.getvalue()[:500])
+    with caplog.at_level(logging.WARNING):
+        assert site.gather().counts.tolist() == [80] and not site.stock.backlog
+    assert "notes.jpg" in caplog.text and "half.png" in caplog.text
+    (site.train / "fox" / "half.png").write_bytes(whole.getvalue())
+    assert site.survey().samples == 81
+
+
+def test_one_image_under_two_classes_and_lookalike_names_are_flagged(site, caplog):
+    (fox, *_), _ = site.add("fox", 30), site.add("red_deer", 30)
+    site.add("Red deer", 30)
+    shutil.copy(fox, site.train / "red_deer")
+    stock = site.survey()
+    assert stock.samples + stock.held_out == 89
+    assert "one sample under two classes" in caplog.text and "'Red deer' and 'red_deer'" in caplog.text
+
+
+@pytest.mark.parametrize("mode", ["L", "RGBA", "P", "CMYK", "I;16"])
+def test_every_kind_of_image_comes_out_as_upright_rgb(tmp_path, mode):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    path = tmp_path / ("it.jpg" if mode == "CMYK" else "it.png")
+    Image.new(mode, (6, 4)).save(path, exif=exif)
+    assert decode(str(path), 32).shape == (6, 4, 3)

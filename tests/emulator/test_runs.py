@@ -1,0 +1,97 @@
+import csv
+import json
+
+import pytest
+
+import tiny_models
+from sunfed.errors import InputError
+from sunfed.methods import PRESETS
+from sunfed_emulator import fleet
+from sunfed_emulator.run import emulate
+from sunfed_emulator.scenario import load_scenario
+
+CONTRACT = {"method", "rounds", "accuracy", "blackout_ratio", "awake_ratio", "participation_ratio"}
+CONTRACT |= {"learning_energy_j", "bytes_up", "bytes_down", "wall_s", "cpu_s"}
+
+
+def demo(*assignments):
+    return load_scenario("demo", ["transport=memory", *assignments])
+
+
+def test_the_demo_learns_every_digit_with_varied_plans_and_gives_one_model_on_either_transport(tmp_path):
+    facts = emulate(load_scenario("demo"), tmp_path / "mqtt")
+    assert facts["accuracy"] >= 0.9 and facts["days"] == 15 and facts["blackout_ratio"] == 0
+    assert len({name for node in facts["by_node"].values() for name in node["configurations"]}) >= 5
+    assert all(node["sat_out"] for node in facts["by_node"].values())
+    assert json.loads((tmp_path / "mqtt" / "summary.json").read_text()).keys() >= CONTRACT
+    assert "work_scale" in (tmp_path / "mqtt" / "report.html").read_text(encoding="utf-8")
+
+    emulate(demo(), tmp_path / "memory", report=False)
+    assert len({(tmp_path / name / "turns.csv").read_bytes() for name in ("mqtt", "memory")}) == 1
+    assert json.loads((tmp_path / "memory" / "summary.json").read_text())["model"] == facts["model"]
+
+
+@pytest.mark.parametrize("method", PRESETS)
+def test_every_method_runs(tmp_path, method):
+    facts = emulate(
+        demo(f"method={method}", "days=2", "fleet.work_scale=100", "solar.start=06-01"), tmp_path, report=False
+    )
+    assert facts["participation_ratio"] == 0 if method == "never-train" else facts["accuracy"] > 0.6
+
+
+def test_nodes_that_always_train_black_out_and_come_back(tmp_path):
+    facts = emulate(
+        demo("method=all-nodes", "days=6", "fleet.battery_wh=60", "fleet.work_scale=8000"), tmp_path, report=False
+    )
+    assert 0.02 < facts["blackout_ratio"] < 0.8 and facts["rounds"] >= 5 and facts["accuracy"] > 0.6
+
+
+@pytest.mark.parametrize("method", ["sunfed", "energy-adaptive"])
+def test_an_interrupted_run_goes_on_where_it_was(tmp_path, monkeypatch, method):
+    scenario = demo(f"method={method}", "days=8", "fleet.work_scale=2000", "solar.start=06-01")
+    unbroken = emulate(scenario, tmp_path / "unbroken", report=False)
+    observe = fleet.Fleet._observe
+
+    def interrupt(self, row):
+        observe(self, row)
+        if self.latest and self.latest.number == 4:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(fleet, "SAVE_EVERY_S", -1)
+        patch.setattr(fleet.Fleet, "_observe", interrupt)
+        emulate(scenario, tmp_path / "run", report=False)
+    resumed = emulate(scenario, tmp_path / "run", report=False)
+
+    with (tmp_path / "run" / "rounds.csv").open() as file:
+        assert [int(row["round"]) for row in csv.DictReader(file)] == list(range(1, resumed["rounds"] + 1))
+    assert resumed["accuracy"] == pytest.approx(unbroken["accuracy"], abs=0.02)
+    assert resumed["learning_energy_j"] == pytest.approx(unbroken["learning_energy_j"], rel=0.3)
+    assert emulate(scenario, tmp_path / "run") == resumed
+
+
+def test_a_different_run_is_never_overwritten(tmp_path):
+    emulate(demo("days=1"), tmp_path, report=False)
+    before = {path: path.read_bytes() for path in tmp_path.glob("*.*")}
+    with pytest.raises(InputError, match="its seed is 0, not 1"):
+        emulate(demo("days=1", "seed=1"), tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.glob("*.*")} == before
+
+
+def test_resolved_settings_are_a_scenario_for_the_same_run(tmp_path):
+    scenario = demo("days=1", "method=energy-adaptive")
+    emulate(scenario, tmp_path, report=False)
+    assert load_scenario(str(tmp_path / "settings.toml")).model_dump() == scenario.model_dump()
+
+
+def test_the_papers_recipe_trains_on_images_and_names_an_unreadable_one(tmp_path, caplog):
+    model, data = tiny_models.write_model(tmp_path / "model"), tiny_models.write_images(tmp_path / "data")
+    (data / "train" / "red" / "broken.png").write_bytes(b"\x89PNG and no more")
+    task = ["task.name=folder", f"task.data={data}", f"task.model={model}", "task.image_px=32", "task.dirichlet=100"]
+    plan = ["recipe.prune=0.3", "recipe.distill=true", "recipe.int8=true", "recipe.batch=16", "compute.threads=1"]
+    scenario = demo(
+        "method=energy-adaptive", "days=3", "fleet.nodes=2", "fleet.work_scale=1", "solar.start=06-01", *task, *plan
+    )
+    facts = emulate(scenario, tmp_path / "run", report=False)
+    assert facts["accuracy"] > 0.5 and "broken.png" in caplog.text
+    assert list(facts["by_node"]["node-1"]["configurations"]) == ["4 epochs, batch 16, pruned 30%, INT8, distilled"]
