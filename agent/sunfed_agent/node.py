@@ -114,7 +114,7 @@ class Node(Timed):
 
     def _hear(self, message: Message) -> None:
         duty, terms, offering = self.state.duty, self.means.knowledge.terms, self._offering
-        free = not (duty or self.working.job)
+        free, offering.unanswered = not (duty or self.working.job), 0
         match message:
             case Standby() if offering.hear(message):
                 self._retry_at_s = self._now_s + STANDING_S

@@ -1,5 +1,6 @@
 """A node's offer, from the opening of its window to its answer. Nothing here is stored: a reboot offers afresh."""
 
+import logging
 import math
 
 from sunfed.history import Turn
@@ -9,7 +10,10 @@ from sunfed_agent.control.budget import SAMPLE_S
 from sunfed_agent.means import Means
 from sunfed_agent.state import NodeState
 
+logger = logging.getLogger(__name__)
+
 SILENT = "the coordinator did not answer"
+PATIENCE = 4  # offers that go unanswered before the log says so
 
 
 class Offering:
@@ -20,6 +24,7 @@ class Offering:
         self.introduced = False  # the coordinator has heard this node's classes
         self.serving_at_s = -math.inf if serves else math.inf  # no adopted model is asked for before this
         self.silence = SILENT  # why an offer would go unanswered
+        self.unanswered = 0
         self._standby: Standby | None = None
         self._review_at_s = -math.inf
 
@@ -30,6 +35,9 @@ class Offering:
         return self.opened_s
 
     def make(self, state: NodeState, deployed: Deployed | None) -> Offer:
+        if self.unanswered == PATIENCE and not self._means.allowance.is_spent:
+            logger.warning("Waiting for the coordinator, which has not answered this node's offers")
+        self.unanswered += 1
         self.offer, self._standby = self._draft(state, deployed), None
         return self.offer
 

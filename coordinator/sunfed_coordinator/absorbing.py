@@ -30,8 +30,8 @@ def next_job(
     roster, progress = course.roster, course.progress
     if back_to is not None:
         return _job(course, "roll back", back_to), ()
-    if gone := sorted(roster.holdings.keys() - roster.members.keys()):
-        holdings = ((node, roster.holdings[node]) for node in gone)
+    if len(roster.holdings) > len(roster.members):
+        holdings = ((node, roster.holdings[node]) for node in sorted(roster.holdings.keys() - roster.members.keys()))
         parts = [
             Part(node=node, blob=None, replaces=it.statistics, ever_counted=it.ever_counted) for node, it in holdings
         ]

@@ -142,8 +142,10 @@ class Course(NamedTuple):
             new_class = not self.roster.classes.keys() <= set(adopted.weights.classes)
             wakes = grown or (new_class and samples != progress.settled_samples) or self.newcomers(offers)
             return progress.begin("train") if wakes else None
-        if samples >= 2 * progress.tuned_samples and self._worth_tuning(adopted, offers):
-            return progress.begin("train", trained=adopted.backbone, tuned_samples=samples)
+        # The first node to wake must not spend the fleet's fine-tuning on its own classes.
+        counted = sum(member.samples for node, member in self.roster.members.items() if self.holds(node))
+        if 2 * counted > samples and counted >= 2 * progress.tuned_samples and self._worth_tuning(adopted, offers):
+            return progress.begin("train", trained=adopted.backbone, tuned_samples=counted)
         return None
 
     def newcomers(self, offers: Mapping[str, Offer]) -> list[str]:

@@ -1,0 +1,33 @@
+"""Bugs that the simulation must catch. None of them shows in a run without faults or sweeps."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+from unittest.mock import patch
+
+from sunfed import host
+from sunfed_agent.state import NodeState
+from sunfed_agent.working import Working
+from sunfed_coordinator.state import Seat
+
+
+class Bug(NamedTuple):
+    plant: Callable
+    caught_by: str
+    first_seed: int = 0  # near one that shows it, to keep the tests quick
+
+
+def _held_models_alone(self):
+    return {held.blob for held in self.held.values()} | {*self.residuals.values()}
+
+
+BUGS = {
+    "a repeated update is stored again": Bug(
+        partial(patch.object, Seat, "answered", property(lambda _: False)), "stored twice"
+    ),
+    "promises leave before the commit": Bug(
+        partial(patch.object, host, "_is_promise", lambda _: False), "on disk|was swept"
+    ),
+    "a turn's blobs are swept": Bug(partial(patch.object, NodeState, "blobs", _held_models_alone), "was swept"),
+    "running work is not supervised": Bug(partial(patch.object, Working, "shortage", lambda *_: ""), "below its floor"),
+}

@@ -1,0 +1,20 @@
+"""Seeded schedules of every fault at once. benchmarks/simulation.py runs a thousand."""
+
+import pytest
+
+from machines.chaos import play
+from machines.disks import Violation
+from machines.planted import BUGS
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_the_invariants_hold_and_the_fleet_recovers(seed):
+    counts = play(seed)
+    assert counts["updates counted"] > 0
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_caught(bug):
+    with BUGS[bug].plant(), pytest.raises(Violation, match=BUGS[bug].caught_by):
+        for seed in range(BUGS[bug].first_seed, 1000):
+            play(seed)
