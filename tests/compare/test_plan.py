@@ -1,0 +1,116 @@
+import json
+import random
+import shutil
+from importlib.resources import files
+
+import pytest
+
+from sunfed.errors import InputError
+from sunfed_emulator import api
+from sunfed_emulator.compare import inputs
+from sunfed_emulator.compare.plan import Request, parse_sweeps, plan, split_values
+from sunfed_emulator.scenario import Scenario
+
+SELECTOR = """
+from sunfed import plugins
+
+@plugins.selector(like="random")
+def pick(candidates, occasion):
+    import helper
+"""
+
+
+def name(scenario="smart-city", *assignments):
+    return plan(Request(scenario, assignments=assignments))[0].name
+
+
+def test_runs_go_seed_by_seed_from_the_scenarios_seed():
+    runs = plan(Request("smart-city", ["random", "eca-fl"], 2, ["seed=100"], {"selection.alpha": ["0.2", "0.8"]}))
+    found = [(run.scenario.seed, run.scenario.selection.rule, run.scenario.selection.alpha) for run in runs]
+    assert found == [(seed, rule, a) for seed in (100, 101) for rule in ("random", "eca-fl") for a in (0.2, 0.8)]
+    assert len({run.name for run in runs}) == 8
+
+
+def test_a_run_keeps_its_name_in_another_comparison():
+    swept = plan(Request("smart-city", ["random", "fixed"], 3, sweep={"rounds": ["5", "6"]}))
+    assert swept[-1].name == name("smart-city", "method=fixed", "seed=2", "rounds=6")
+
+
+@pytest.mark.parametrize("scenario", ["demo", "smart-city", "solar-cifar10", "solar-digits", "energy-year"])
+def test_a_worker_gets_the_very_settings(scenario):
+    for run in plan(Request(scenario, ["sunfed", "eca-fl"])):
+        assert Scenario.model_validate_json(run.scenario.model_dump_json()).model_dump() == run.scenario.model_dump()
+
+
+def test_values_may_hold_commas():
+    rng = random.Random(0)
+    for _ in range(200):
+        text = "".join(rng.choices('a,[]"\\{ ', k=4))
+        values = [json.dumps(value) for value in rng.choices([1.5, text, [1, 2], [[text], []]], k=3)]
+        assert split_values(" , ".join(values)) == values
+    assert parse_sweeps([r"solar.trace=C:\a.csv,'b,c.csv'"]) == {"solar.trace": [r"C:\a.csv", "'b,c.csv'"]}
+
+
+@pytest.mark.parametrize("texts", [["rounds"], ["=1,2"], ["rounds=1,,2"], ["rounds=1", "rounds=2"]])
+def test_a_malformed_sweep_is_refused(texts):
+    with pytest.raises(InputError, match="--sweep"):
+        parse_sweeps(texts)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"methods": ["random", "eca"]}, "--methods: method = 'eca'"),
+        ({"methods": ["random", "random"]}, "the same run"),
+        ({"methods": ["random"], "settings": {"method": "fixed"}}, "both name the method"),
+        ({"methods": ["absent:rule"]}, "absent.py"),
+        ({"seeds": 0}, "1 or more"),
+        ({"seeds": 10**9}, "the limit is 100,000"),
+        ({"jobs": 0}, "1 or more"),
+        ({"sweep": {"selection.alpha": [0.5, 2]}}, "--sweep: selection.alpha = 2"),
+        ({"sweep": {"selection.alfa": [0.5]}}, "--sweep: unknown key .* Did you mean selection.alpha"),
+        ({"sweep": {"selection.alpha": 0.5}}, "must be a list"),
+        ({"sweep": {"seed": [1, 2]}}, "use --seeds"),
+        ({"sweep": {"rounds": [1, 2]}, "settings": {"rounds": 3}}, "both set and swept"),
+        ({"sweep": {"fleet.nodes": [2, 3]}, "settings": {"link.rate_bps": [1e6, 2e6]}}, "with fleet.nodes=3: link"),
+        ({"sweep": {"task.min_samples": [20, 1000]}}, "with task.min_samples=1000: .* 100000 training"),
+        ({"sweep": {"solar.trace": ["none", "absent.csv"]}}, "absent.csv"),
+    ],
+)
+def test_one_bad_combination_stops_everything_before_it_starts(here, arguments, message):
+    with pytest.raises(InputError, match=message):
+        api.compare("smart-city", "out", **arguments)
+    assert not (here / "out").exists()
+
+
+def test_a_list_given_to_set_points_to_sweep():
+    with pytest.raises(InputError, match="write --sweep rounds=5,6"):
+        name("smart-city", "rounds=5,6")
+
+
+def test_a_plugin_that_the_scenario_would_override_is_refused(here):
+    (here / "mine.py").write_text("from sunfed import plugins\n@plugins.budget()\ndef rule(*_): pass\n")
+    with pytest.raises(InputError, match="would have no effect"):
+        plan(Request("smart-city", ["mine:rule"]))
+
+
+@pytest.mark.parametrize("changed", ["mine.py", "helper.py", "sun.csv", "board.toml", "data/train/fox/1.png"])
+def test_a_changed_input_makes_a_new_run(here, changed):
+    (here / "data/train/fox").mkdir(parents=True)
+    for path, text in {"mine.py": SELECTOR, "helper.py": "", "sun.csv": "", "data/train/fox/1.png": ""}.items():
+        (here / path).write_text(text)
+    shutil.copy(files("sunfed_data") / "profiles" / "orin-nano.toml", here / "board.toml")
+    settings = ("demo", "method=mine:pick", "solar.trace=sun.csv", "fleet.profile=board.toml", "task.data=data")
+    before, text = name(*settings), (here / changed).read_text()
+    (here / changed).write_text(text)
+    (here / "data/.DS_Store").write_text("x")
+    (here / "unrelated.py").write_text("x = 1")
+    assert name(*settings) == before
+    (here / changed).write_text(text.replace("extra_w = 8", "extra_w = 9") + "\n")
+    assert name(*settings) != before
+
+
+def test_another_version_makes_a_new_run(monkeypatch):
+    before = name()
+    monkeypatch.setattr(inputs.importlib.metadata, "version", lambda _: "99")
+    assert name() != before
