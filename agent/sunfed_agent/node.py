@@ -104,7 +104,7 @@ class Node(Timed):
                 self._ask_at_once()
             case Damaged(holder, digest) if duty and (self.serves(digest) or holder == COORDINATOR):
                 what = "the coordinator's copy of the model" if holder == COORDINATOR else "its update"
-                self._decline(duty, f"{what} is damaged")
+                self._decline(duty, f"{what} is damaged or gone")
             case Misread(_, problem):
                 self._offering.silence = f"the coordinator's messages cannot be read: {problem}"
         self._advance()

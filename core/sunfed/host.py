@@ -28,7 +28,7 @@ from sunfed.machine import (
     Suspend,
     Tick,
 )
-from sunfed.messages import CHUNK_BYTES, Chunk, Invitation, Message, Receipt, Update, Want
+from sunfed.messages import CHUNK_BYTES, COORDINATOR, Chunk, Gone, Invitation, Message, Receipt, Update, Want
 from sunfed.records import Record
 from sunfed.store import Store
 from sunfed.transfer import Inbox, Transfers
@@ -86,12 +86,14 @@ class Host:
             self._serve(peer, message, now_s)
         elif isinstance(message, Chunk):
             self._perform(self._transfers.receive(peer, message, now_s), now_s)
+        elif isinstance(message, Gone):
+            self._perform(self._transfers.give_up(peer, message.digest, now_s), now_s)
         else:
             self.handle(Received(peer, message), now_s)
 
     def _serve(self, peer: str, want: Want, now_s: float) -> None:
         if not self.machine.serves(want.digest):
-            return
+            return self._send(peer, Gone(digest=want.digest), now_s) if self.name == COORDINATOR else None
         try:
             data = self._ports.blobs.read(want.digest, want.offset, CHUNK_BYTES)
         except FileNotFoundError:

@@ -146,6 +146,13 @@ class Chunk(Record):
     data: Annotated[bytes, Field(strict=True, min_length=1, max_length=CHUNK_BYTES)]
 
 
+class Gone(Record):
+    """Answers a request for a model that is no longer published, so that the node does not wait for its deadline."""
+
+    kind: Literal["gone"] = "gone"
+    digest: Digest
+
+
 class Status(Record):
     """How a node stands, for people to read. No decision rests on it. None is unknown."""
 
@@ -188,7 +195,20 @@ class Noted(Record):
 
 
 Message = (
-    Hello | Terms | Offer | Standby | Pass | Invitation | Decline | Update | Receipt | Want | Chunk | Report | Noted
+    Hello
+    | Terms
+    | Offer
+    | Standby
+    | Pass
+    | Invitation
+    | Decline
+    | Update
+    | Receipt
+    | Want
+    | Chunk
+    | Gone
+    | Report
+    | Noted
 )
 
 

@@ -89,6 +89,12 @@ class Transfers:
             pull.bad_copies += 1
         return self._advance(peer, pull, now_s) + self._admit(now_s)
 
+    def give_up(self, peer: str, digest: str, now_s: float) -> list[Outcome]:
+        if peer not in self._active or self._active[peer].blobs[0].digest != digest:
+            return []
+        del self._active[peer]
+        return [Damaged(peer, digest), *self._admit(now_s)]
+
     def tick(self, now_s: float) -> list[Outcome]:
         out: list[Outcome] = []
         for peer, pull in [item for item in self._active.items() if item[1].due_s <= now_s]:
