@@ -27,7 +27,8 @@ CLOCK = "@clock"
 LEAST_FREE_BYTES, MODELS_OF_ROOM = 32e6, 5
 RECOVERED_SHARE = 1.25  # of that, so that a disk on the edge does not start and stop work
 RETRY_S = 10.0
-SPARE_EVERY_S = HOUR_S  # while the blobs in use change; otherwise once a day
+# The wait for the next spare doubles from the start. If the blobs in use have not changed, one a day is enough.
+FIRST_SPARE_S, SPARE_EVERY_S = 30.0, HOUR_S
 COPYING_S = 5.0  # at a time, since the service answers nobody meanwhile
 RECHECK_S = 60.0
 UNSAVED_ROWS = 1000  # of history, held while nothing can be written
@@ -68,6 +69,7 @@ class Disk:
         self.fault = ""  # why no work should begin
         self._unwritten = ""  # why the last commit failed
         self._retry_at_s = self._spare_at_s = self._spared_s = -math.inf
+        self._spare_s = FIRST_SPARE_S
         self._spared: Collection[str] = ()
         self._needed_bytes = LEAST_FREE_BYTES
         try:
@@ -141,7 +143,7 @@ class Disk:
         except OSError as error:
             logger.warning("Old files in %s could not be deleted: %s", self.blobs.folder, error)
         if now_s >= self._spare_at_s:
-            self._spare_at_s = now_s + SPARE_EVERY_S
+            self._spare_at_s, self._spare_s = now_s + self._spare_s, min(2 * self._spare_s, SPARE_EVERY_S)
             if in_use != self._spared or now_s - self._spared_s >= DAY_S:
                 self.renew_spare(in_use)
                 self._recover(in_use)
