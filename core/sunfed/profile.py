@@ -26,7 +26,7 @@ class Row(Record):
 class Profile(Record):
     version: Literal[1]
     board: str
-    source: Literal["measured", "assumed"]
+    source: Literal["measured", "assumed"]  # of the joules, so it is "assumed" unless the watts were measured too
     rows: tuple[Row, ...]
 
     @model_validator(mode="after")

@@ -1,0 +1,40 @@
+"""`sunfed profile`."""
+
+from pathlib import Path
+
+import typer
+
+from sunfed_cli.options import Config
+from sunfed_cli.owner import become_owner
+
+
+def command(config: Config = Path("/etc/sunfed/agent.toml")) -> None:
+    """Measure this board's cost table, within its energy budget. Stop the agent first."""
+    from sunfed.laps import Lap
+    from sunfed.logs import log_to_stderr
+    from sunfed.profile import load_profile
+    from sunfed.settings import read_toml, validate
+    from sunfed_agent.profiling import Unfinished, measure
+    from sunfed_agent.settings import AgentSettings
+    from sunfed_cli.power import sensor_factory
+
+    def show(lap: Lap) -> None:
+        point, watts = lap.point, "no meter" if lap.extra_w is None else f"{lap.extra_w:.1f} W above idle"
+        rate = f"{lap.samples / lap.time_s:7.1f} samples a second"
+        print(f"{point.work:12}  batch {point.batch:2}  {point.image_px:3} px  {rate}  {watts}", flush=True)
+
+    settings = validate(AgentSettings, read_toml(config), config)
+    become_owner(Path(settings.state_dir))
+    log_to_stderr()
+    print("Measuring. This takes some minutes; keep other programs off the board.", flush=True)
+    try:
+        path = measure(settings, sensor_factory(settings, config), show)
+    except Unfinished as error:
+        print(f"Stopped: {error}.\nRun this again to go on from here, and start the agent meanwhile.")
+        raise typer.Exit(1) from error
+    profile = load_profile(str(path))
+    print(f"Wrote {path}: {profile.source} costs for {profile.board}.")
+    if "profile" in settings.model_fields_set:
+        print(f"{config} sets profile = {settings.profile!r}. Remove that line for the agent to use this table.")
+    else:
+        print("Start the agent again, and it will use this table.")
