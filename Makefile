@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 READY := .venv/ready
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs bench
 
 demo: $(READY)
 	$(BIN)/sunfed emulate demo
@@ -15,6 +15,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/python docs/make_settings.py > docs/settings.md
 
 # An editable install copies profiles/ and systemd/, so it follows them too.
 $(READY): pyproject.toml $(wildcard profiles/* systemd/*)

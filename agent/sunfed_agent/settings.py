@@ -1,6 +1,6 @@
 """The agent's settings."""
 
-from typing import Annotated, Any
+from typing import Any
 
 from pydantic import Field, model_validator
 
@@ -16,12 +16,12 @@ from sunfed_agent.serving import ServingSettings
 
 
 class AgentSettings(WithMethod):
-    name: Name
-    seed: Annotated[int, Field(ge=0, lt=1 << 32)] = 0  # deals shards, so nodes that share a dataset need the same
-    state_dir: Annotated[Location, Field(validate_default=True)] = "state"
-    profile: NameOrLocation = "orin-nano"
+    name: Name = Field(description="The node's name, as on its certificate")
+    seed: int = Field(0, ge=0, lt=1 << 32, description="Deals shards, so nodes that share a dataset need the same")
+    state_dir: Location = Field("state", validate_default=True, description="Holds the store and the models")
+    profile: NameOrLocation = Field("orin-nano", description="The cost table: a bundled name or a file")
     power: PowerSettings
-    solar: dict[str, Any] = {}  # the trace's settings, which the emulator checks
+    solar: dict[str, Any] = Field({}, description="With `power.source = 'trace'`: the keys of `[solar]`")
     budget: BudgetSettings = BudgetSettings()
     broker: BrokerSettings = BrokerSettings()
     radio: RadioSettings = RadioSettings()

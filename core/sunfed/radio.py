@@ -1,6 +1,6 @@
 """What a link costs in time and energy: ECA-FL's communication model (its sections 3.4 and 3.5.2)."""
 
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 from pydantic import Field
 
@@ -12,9 +12,9 @@ SIGNAL_BITS = 512  # a device's state, sent once a round
 class RadioSettings(Record):
     """The watts are assumed, for an LTE modem, above its idle load."""
 
-    rate_bps: Annotated[float, Field(ge=1000)] = 10e6
-    transmit_w: Amount = 2.0
-    receive_w: Amount = 1.0
+    rate_bps: float = Field(10e6, ge=1000, description="The link's rate, for planning")
+    transmit_w: Amount = Field(2.0, description="Extra draw while sending; the default is assumed")
+    receive_w: Amount = Field(1.0, description="Extra draw while receiving; the default is assumed")
 
 
 class Radio(NamedTuple):

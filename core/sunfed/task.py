@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -52,8 +52,8 @@ class TaskSettings(Record):
 class Shard(Record):
     """One node's part of a dataset that several nodes can all read."""
 
-    index: Count
-    of: Annotated[int, Field(ge=1, le=100_000)]
+    index: Count = Field(description="This node's part, from 0, if several nodes read one dataset")
+    of: int = Field(ge=1, le=100_000, description="The number of parts")
 
     @model_validator(mode="after")
     def _inside(self) -> "Shard":

@@ -57,11 +57,11 @@ class FleetSettings(Record):
 class CitySettings(Record):
     """ECA-FL's devices, in place of boards. Each draws its values uniformly from these ranges (its Table 2)."""
 
-    battery_j: Range = (8.0, 30.0)
-    transmit_w: Range = (0.2, 1.0)
-    cycle_j: Range = (1e-9, 5e-9)  # κ
-    sample_cycles: Range = (500, 1500)  # C
-    payload_bits: Positive = 2e6
+    battery_j: Range = Field((8.0, 30.0), description="ECA-FL's devices: the range of their initial energy")
+    transmit_w: Range = Field((0.2, 1.0), description="Of their power while sending")
+    cycle_j: Range = Field((1e-9, 5e-9), description="Of their energy for a cycle, κ")
+    sample_cycles: Range = Field((500, 1500), description="Of their cycles for a sample, C")
+    payload_bits: Positive = Field(2e6, description="What a model or an update counts as")
 
 
 class LinkSettings(RadioSettings):
