@@ -81,7 +81,8 @@ def open_page(browser: Browser, what: str, address: str) -> None:
         began_s = time.perf_counter()
         page.goto(address, wait_until="commit")
         for part, last in (("the fleet's plots", "#sections"), ("every open node too", "#panels")):
-            page.wait_for_function("(query) => document.querySelector(query)", arg=f"{last} > :last-child .legend")
+            query = f"{last} > :last-child .legend"
+            page.wait_for_function("(query) => !!document.querySelector(query)", arg=query, polling=100)
             metrics = {metric["name"]: metric["value"] for metric in tools.send("Performance.getMetrics")["metrics"]}
             wall_s = time.perf_counter() - began_s
             print(f"  {f'{what}, {part}':32}{wall_s:6.2f} s wall {metrics['TaskDuration']:6.2f} s CPU", flush=True)

@@ -23,10 +23,12 @@ AGENT_CONFIG = "agent.toml"
 def locate(place: Path) -> tuple[Path, str | None]:
     """Return the state folder, and the node's name if the place is an agent's file or its folder."""
     try:
+        if (place / "summary.json").is_file() and not (place / FILE_NAME).exists():
+            raise InputError(f"{place} has no rounds to show. Its results are in summary.json and report.html there.")
         config = place / AGENT_CONFIG if (place / AGENT_CONFIG).is_file() else place
         name = read_toml(config).get("name") if config.is_file() else None
         folder = state_folder(config)
-        (folder / FILE_NAME).exists()
+        (folder / FILE_NAME).exists()  # raises if the folder is closed to this user
     except PermissionError as error:
         raise InputError(f"{error.filename}: {error.strerror}. Run this with sudo.") from error
     return folder, None if name is None else str(name)

@@ -44,10 +44,11 @@ class Timeline(NamedTuple):
         wall_s = max(DAY_S, at_s + (self.to_wall_s or 0))  # a node's ages can be anything
         return datetime.fromtimestamp(wall_s, timezone.utc).astimezone()
 
-    def words(self, at_s: float) -> str:
+    def words(self, at_s: float, dated: bool = False) -> str:
         if self.to_wall_s is None:
             return f"day {at_s / DAY_S:.1f}"
-        return self.local(at_s).strftime("%H:%M" if abs(at_s - self.now_s) < DAY_S / 2 else "%Y-%m-%d %H:%M")
+        dated = dated or abs(at_s - self.now_s) >= DAY_S / 2
+        return self.local(at_s).strftime("%Y-%m-%d %H:%M" if dated else "%H:%M")
 
 
 @dataclass

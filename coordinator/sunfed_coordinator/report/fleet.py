@@ -116,6 +116,8 @@ def _add_condition(view: Overview, condition: Condition, mode: str, down_s: floa
     state = "running" if view.running else "finished" if condition.finished else "not running"
     details = [state, f"trial {mode}" * (mode != "running"), condition.release and f"release {condition.release}"]
     view.headlines["Coordinator"] = ", ".join(filter(None, details))
+    if not view.running:
+        view.headlines["As of"] = view.timeline.words(view.timeline.now_s, dated=True)
     if condition.method:
         view.headlines["Method"] = condition.method
     if view.running and condition.waiting_for:

@@ -2,11 +2,11 @@
 "use strict";
 
 const FLEET_EVERY_MS = 3000, NODES_EVERY_MS = 15000, PATIENCE_MS = 20000;
-const MAX_ROWS = 25, FIRST_PANELS = 8;
+const MAX_ROWS = 25, OPEN_ROWS = 12, FIRST_PANELS = 8;
+const PLOT_OPTIONS = { responsive: true, displayModeBar: false };
 
 const find = (selector) => document.querySelector(selector);
-const embedded = find("#data") && JSON.parse(find("#data").textContent);
-const packedNodes = new Map(embedded?.nodes);
+const reported = window.reported; // the fleet's sheet in a report; the live page has none
 const shown = new Map(); // element -> the JSON that it shows, so that only changes are drawn
 const boxes = new Map(); // a section's key -> its element
 const opened = new Set(); // the nodes that have a panel
@@ -57,6 +57,7 @@ function showSection(parent, { heading, figure, caption, rows, note, wide }) {
   words.textContent = note;
   header.lastChild.hidden = plot.hidden = !figure;
   details.hidden = !rows;
+  if (rows && !shown.has(details)) details.open = rows.rows.length <= OPEN_ROWS;
   if (rows) fill(details, rows, () => [make("summary", {}, caption), table(rows)]);
   if (!figure || !changed(plot, figure)) return;
   plot.style.height = `${figure.layout.height ?? 450}px`;
@@ -65,7 +66,7 @@ function showSection(parent, { heading, figure, caption, rows, note, wide }) {
   // One plot at a time, so that the page shows and scrolls while the rest are drawn.
   drawing = drawing
     .then(() => new Promise((resolve) => setTimeout(resolve)))
-    .then(() => Plotly.react(plot, figure.data, layout, { responsive: true, displayModeBar: false }))
+    .then(() => (plot.data ? Plotly.react : Plotly.newPlot)(plot, figure.data, layout, PLOT_OPTIONS))
     .catch(reportError);
 }
 
@@ -75,11 +76,16 @@ async function get(url) {
   return response.json();
 }
 
+async function sheetOf(name) {
+  if (!reported) return get(`node.json?name=${encodeURIComponent(name)}`);
+  const index = reported.nodes.rows.findIndex((row) => row[0] === name);
+  return JSON.parse(document.querySelectorAll("script.node")[index].textContent);
+}
+
 async function showNode(name) {
   opened.add(name);
   boxFor(find("#panels"), name);
-  const sheet = embedded ? JSON.parse(packedNodes.get(name)) : await get(`node.json?name=${encodeURIComponent(name)}`);
-  showSection(find("#panels"), sheet);
+  showSection(find("#panels"), await sheetOf(name));
 }
 
 async function goToNode(name) {
@@ -134,8 +140,8 @@ async function repeat(everyMs, step) {
 }
 
 find("#finder input").oninput = showNodes;
-if (embedded) {
-  showFleet(embedded.fleet);
+if (reported) {
+  showFleet(reported);
 } else {
   repeat(FLEET_EVERY_MS, async () => showFleet(await get("fleet.json")));
   repeat(NODES_EVERY_MS, async () => { for (const name of [...opened]) await showNode(name); });

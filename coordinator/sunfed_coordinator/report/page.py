@@ -1,7 +1,6 @@
 """The page: served live, or written as one file. Either way it asks for nothing from outside."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 
@@ -22,13 +21,12 @@ def script(name: str) -> str:
     return (source / name).read_text(encoding="utf-8")
 
 
-def render(title: str, sheet: Sheet | None = None, nodes: Mapping[str, Sheet] = {}) -> str:
+def render(title: str, sheet: Sheet | None = None, nodes: Iterable[Sheet] = ()) -> str:
     """With no sheet, the page asks its server for them."""
-    template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(script("page.html"))
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     scripts = {name: sheet and script(name) for name in SCRIPTS}
-    # A node's sheet stays text until someone looks at that node.
-    packed = [(name, json.dumps(node, separators=(",", ":"))) for name, node in nodes.items()]
-    return template.render(title=title, scripts=scripts, data=sheet and {"fleet": sheet, "nodes": packed})
+    return environment.from_string(script("page.html")).render(title=title, scripts=scripts, sheet=sheet, nodes=nodes)
 
 
 def write_page(
@@ -36,11 +34,10 @@ def write_page(
 ) -> None:
     """`headlines`, if any, replace the store's own. `folder` holds the store, if that is not beside `path`."""
     view, sums = fleet.overview(store, folder or path.parent), fleet.sums_by_node(store)
-    view.headlines = dict(headlines) or view.headlines | {"As of": str(view.timeline.stamp(view.timeline.now_s))}
+    view.headlines = dict(headlines) or view.headlines | {"As of": view.timeline.words(view.timeline.now_s, dated=True)}
     view.notes = [*caveats, *view.notes]
     most = max(LEAST_POINTS, min(sheets.MAX_POINTS, POINTS // max(1, len(view.nodes))))
-    names = [node.name for node in view.nodes]
-    nodes = {name: sheets.node(store, name, sums.get(name, Sums()), view.timeline, most) for name in names}
+    nodes = (sheets.node(store, node.name, sums.get(node.name, Sums()), view.timeline, most) for node in view.nodes)
     path.write_text(render("sunfed report", sheets.fleet(store, view, sums), nodes), encoding="utf-8")
 
 

@@ -85,7 +85,7 @@ def node(store: Store, name: str, sums: Sums, timeline: Timeline, most: int = MA
     chosen = Counter(str(turn.config) for _, turn in turns if turn.config).most_common(1)
     facts = [
         f"Updates: {sums.updates:,}, for {words.energy(sums.learning_j)}.",
-        *(f"Most often: {config}." for config, _ in chosen),
+        *(f"Most often{' of late' * (len(asked) > most)}: {config}." for config, _ in chosen),
         f"Sat out: {sums.sat_out:,}.",
         f"Slept: {sums.slept_s / HOUR_S:,.1f} h.",
         f"Inference: {sums.inferred:,.0f} samples, for {words.energy(sums.inference_j)}." * bool(sums.inferred),
@@ -106,7 +106,7 @@ def _spells(turns: Sequence[tuple[float, Turn]], timeline: Timeline) -> list[dic
         times_s, alike = zip(*group, strict=True)
         turn = alike[0]
         spell = {
-            "Ended": timeline.words(times_s[0]),
+            "Ended": timeline.words(times_s[0], dated=True),
             "Turns": str(len(alike)),
             "Margin": "no limit" if turn.margin_j > 1e12 else f"{turn.margin_j / WH_J:,.3g} Wh",
             "Planned": words.energy(sum(one.energy_j for one in alike)) if turn.work else "",
