@@ -69,6 +69,11 @@ def test_a_fast_way_that_disagrees_is_refused_and_timings_are_remembered(picture
     assert timed == ["onnx-float", "onnx-int8"]
 
 
+def test_convolutions_on_large_inputs_stay_in_float(pictures, extractor, timed, monkeypatch):
+    monkeypatch.setattr(forwards, "MAX_INT8_PX", pictures().card.image_px - 1)
+    assert extractor().ready(*pictures().job).way == "onnx-float"
+
+
 @pytest.mark.parametrize(("precision", "way"), [("float32", "onnx-float"), ("bfloat16", "torch")])
 def test_a_given_precision_is_forced(pictures, extractor, timed, tmp_path, precision, way):
     from sunfed.learning.engine import Engine

@@ -33,6 +33,9 @@ SMALL_MACS = 20_000_000  # below this, reading a sample costs as much as the net
 CALIBRATION_PROBES, CHECK_PROBES, TIMED_SAMPLES = 16, 8, 4
 # At this disagreement with float32, rounding has added 4% to the features' variance.
 TOLERANCE = 0.2
+# Small pictures enlarged beyond this are so smooth that a convolution takes their rounding for texture. That shifts
+# every feature, and a head learns the shift as the class where some nodes run in INT8 and others do not.
+MAX_INT8_PX = 128
 WORTHWHILE = 0.8  # a less exact or heavier way must take at most this share of the time
 
 
@@ -108,8 +111,8 @@ class Forwards:
         from sunfed.runtime.graph import Graph
 
         linear = any(node.op_type == "MatMul" for node in int8.layers(Graph(self.float_model())))
-        # torch comes last, since every process that uses it must import it.
-        return [DYNAMIC if linear else INT8] + [TORCH] * (mode.precision != "float32")
+        rounded = [DYNAMIC] if linear else [INT8] * (self.card.image_px <= MAX_INT8_PX)
+        return rounded + [TORCH] * (mode.precision != "float32")  # last, since each process must then import torch
 
     def _time_s(self, way: str, samples: np.ndarray) -> float:
         on_gpu = self._network[1].device == "cuda"
