@@ -19,6 +19,12 @@ class TaskSettings(Record):
     model: str | None = Field(None, description="A timm name, or a folder with config.json and model.safetensors")
     image_px: int | None = Field(None, ge=16, le=1024, description="Side that images are resized to; unset, by model")
     per_class: int | None = Field(None, ge=1, description="Use at most this many training samples of each class")
+    samples: int = Field(
+        30_000,
+        ge=100,
+        le=10_000_000,
+        description="Size of `urban`; an emulated fleet of over 500 nodes gets 60 for each",
+    )
     classes_per_node: int = Field(2, ge=1, description="Classes that each node gets when one dataset is dealt out")
     dirichlet: float | None = Field(
         None, gt=0, le=1e6, description="Deal by drawn shares of each class instead; lower is more uneven"

@@ -38,6 +38,12 @@ class Scenario(Trial):
             self.__dict__["budget"] = self.budget.changed(monthly_mb=1e9)
         return self
 
+    @model_validator(mode="after")
+    def _enough_urban_data(self) -> "Scenario":
+        if self.task.name == "urban" and "samples" not in self.task.model_fields_set:
+            self.__dict__["task"] = self.task.changed(samples=max(self.task.samples, 60 * self.fleet.nodes))
+        return self
+
 
 def load_scenario(name_or_path: str, assignments: Iterable[str] = ()) -> Scenario:
     bundled = {path.stem: path for path in sorted(BUNDLED.glob("*.toml"))}

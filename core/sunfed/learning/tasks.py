@@ -28,7 +28,7 @@ def open_task(workbench: Workbench) -> Task:
     if settings.name == "digits":
         return _digits()
     if settings.name == "urban":
-        return _urban()
+        return _urban(settings.samples)
     if settings.name == "cifar10" and settings.data is None:
         return Cifar10Download(settings, Path(workbench.folder) / "cifar10")
     return Folder(settings) if settings.name in BUILT_IN else Own(settings)
@@ -57,9 +57,9 @@ def _digits() -> Table:
     return Table(Arrays([str(digit) for digit in range(10)], table[:, -1], pixels), hidden=[128])
 
 
-def _urban() -> Table:
+def _urban(samples: int) -> Table:
     """ECA-FL's synthetic data: five Gaussian classes that differ in 14 of 20 features."""
-    samples, classes, features, informative = 30_000, 5, 20, 14
+    classes, features, informative = 5, 20, 14
     random = np.random.RandomState(URBAN_SEED)  # NumPy keeps this generator's stream the same in every version
     centroids = np.zeros((classes, features))
     centroids[:, :informative] = 0.81 * random.standard_normal((classes, informative))

@@ -1,0 +1,95 @@
+"""CIFAR-10 on sunlight: five nodes of two classes, 15 days, accuracy on the 10,000 test images.
+
+    python benchmarks/learning.py small|resnet|default DIR [--trace FILE] [--out FOLDER]
+
+DIR holds train/<class>/ and test/<class>/. `small` sets the default method beside the energy paper's on 5,000 images at
+64 px. The others use all 50,000, with ResNet-18 and with the default model for `folder`. Runs in --out are kept.
+"""
+
+import argparse
+import csv
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from sunfed.runtime.model import Model
+from sunfed_coordinator.adopted import load_state
+
+SMALL = ["task.per_class=500", "task.image_px=64"]
+COSTS = {"cpu_s": ("CPU s", 1), "learning_energy_j": ("Emulated J", 1), "bytes": ("MB", 1e6)}
+
+
+def sunfed(*arguments):
+    """Return the command's peak memory in MB."""
+    command = [sys.executable, "-m", "sunfed_cli", *map(str, arguments)]
+    child = subprocess.Popen(command, stdout=sys.stderr, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        sys.exit(f"failed: {' '.join(command)}")
+    return usage.ru_maxrss / 1024
+
+
+def run(options, name, *settings):
+    folder = options.out / name
+    if not (folder / "peak_mb").exists():
+        settings = [f"task.data={options.data}", f"solar.trace={options.trace}", "compute.threads=1", *settings]
+        peak_mb = sunfed("emulate", "solar-cifar10", "--out", folder, *(f"--set={setting}" for setting in settings))
+        (folder / "peak_mb").write_text(f"{peak_mb:.0f}")
+    with (folder / "rounds.csv").open() as file:
+        rounds = [row | {"bytes": int(row["bytes_up"]) + int(row["bytes_down"])} for row in csv.DictReader(file)]
+    facts = json.loads((folder / "summary.json").read_text())
+    return folder, rounds, rounds[-1] | facts | {"day": facts["days"], "bytes": facts["bytes_up"] + facts["bytes_down"]}
+
+
+def table(rows):
+    print("| | Day | Accuracy |", " | ".join(title for title, _ in COSTS.values()), "|")
+    print("|---" * (3 + len(COSTS)) + "|")
+    for name, row in rows.items():
+        costs = " | ".join(f"{float(row[key]) / unit:,.0f}" for key, (_, unit) in COSTS.items())
+        print(f"| {name} | {float(row['day']):.1f} | {float(row['accuracy']):.1%} | {costs} |")
+
+
+def small(options):
+    *_, paper = run(options, "small-energy-adaptive", "method=energy-adaptive", *SMALL)
+    folder, rounds, ours = run(options, "small-sunfed", *SMALL)
+    passing = next(row for row in rounds if float(row["accuracy"] or 0) > paper["accuracy"])
+    table(
+        {"`energy-adaptive`, at the end": paper, "`sunfed`, when it passes that": passing, "`sunfed`, at the end": ours}
+    )
+    shares = ", ".join(f"{float(passing[key]) / paper[key]:.1%} of its {title}" for key, (title, _) in COSTS.items())
+    print(f"\n`sunfed` passes `energy-adaptive` on {shares}.")
+    print(f"The process of `sunfed` peaks at {(folder / 'peak_mb').read_text()} MB.")
+
+
+def whole(options, *settings):
+    folder, rounds, end = run(options, options.which, *settings)
+    card = load_state(folder).created.card
+    stage_ends = next(at for at, row in enumerate(rounds) if row["work"] == "head") - 1
+    table({"Every node has reported: closed form": rounds[stage_ends], "At the end": end})
+    print(f"\n`{card.architecture}` at {card.image_px} px; the process peaks at {(folder / 'peak_mb').read_text()} MB.")
+    images = sorted(Path(options.data, "test").glob("*/*"))[:: options.every]
+    for flags in ([], ["--int8"]) if options.export else ():
+        sunfed("export", folder, "--out", folder / "exported.onnx", *flags)
+        began_s, predictions = time.process_time(), Model(folder / "exported.onnx", threads=1).predict(*images)
+        right = sum(guess.label == image.parent.name for guess, image in zip(predictions, images, strict=True))
+        rate = len(images) / (time.process_time() - began_s)
+        kind = "in INT8" if flags else "in float"
+        print(f"Exported {kind}: {right / len(images):.1%} of {len(images):,} test images, {rate:.0f} a CPU second.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("which", choices=["small", "resnet", "default"])
+    parser.add_argument("data", type=lambda path: Path(path).resolve())
+    parser.add_argument("--trace", default="synthetic")
+    parser.add_argument("--out", type=Path, default=Path("runs/learning"))
+    parser.add_argument("--export", action="store_true", help="also export the model, and score the files")
+    parser.add_argument("--every", type=int, default=1, help="score them on one test image in so many")
+    options = parser.parse_args()
+    if options.which == "small":
+        small(options)
+    else:
+        whole(options, *(["task.name=folder", "task.model="] if options.which == "default" else []))
