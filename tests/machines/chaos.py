@@ -28,6 +28,8 @@ class Chaos:
         world.delays, world.on_job = self.delays, self.ambush
         self.ambushes, self.victim = [], None
         world.hub.worker.has_test_data = rng.random() < 0.5
+        for node in world.nodes.values():
+            node.slowness = rng.choice([0.5, 1, 3])
         if rng.random() < 0.3:
             self.spend_allowance(world.nodes["n0"])
         for station in world.stations:
@@ -93,7 +95,7 @@ class Chaos:
         self.for_a_while(partial(setattr, self.station().disk, "full"), True, False)
 
     def drain(self):
-        self.for_a_while(self.node().charge, self.rng.uniform(0.02, 0.5), 1.0)
+        self.for_a_while(self.node().charge, self.rng.choice([0.05, 0.25, 0.5]), 1.0)
 
     def blind(self):
         node = self.node()

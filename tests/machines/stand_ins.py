@@ -118,7 +118,7 @@ class StandIn:
         counts = np.full((len(self.data), 1 + len(job.models), 2), HELD_OUT, np.int64)
         for column, parts in enumerate(job.models, 1):
             known = unpack_names([self.read(part.blob) for part in parts][-1][CLASSES])
-            hits = HELD_OUT // 2 + seed_for(parts[-1].model) % 5
+            hits = 12 + seed_for(parts[-1].model) % 3  # so close that a model with more classes always wins
             counts[:, column] = [[hits * (name in known)] for name in self.data]
         report = {CLASSES: pack_names(list(self.data)), "counts": counts}
         if job.ranges:

@@ -79,6 +79,18 @@ def test_a_rollback_counts_after_the_orders_were_begun_again():
     assert [job.round for job in steps(world, "roll back")] == [2, 1]
 
 
+def test_a_rollback_to_a_model_with_fewer_classes_learns_the_rest_again():
+    world = World("generations", nodes=1, trial={"course": {"min_gain": 1}})
+    world.until(lambda: world.resting)
+    before = len(world.rounds)
+    world.add().boot()
+    world.until(lambda: "c2" in world.hub.progress.adopted.weights.classes)
+    world.order(rollbacks=(before,))
+    world.run(10)
+    assert "c2" not in world.hub.progress.adopted.weights.classes
+    world.until(lambda: "c2" in world.hub.progress.adopted.weights.classes)
+
+
 def test_a_rollback_past_the_kept_models_changes_nothing():
     world = World(nodes=1)
     world.close_rounds(6)

@@ -51,6 +51,14 @@ def withdraw(job: Advance, progress: Progress, blobs: Blobs) -> Advanced:
     return Advanced(progress=progress, note=f"the statistics of {nodes} were removed")
 
 
+def realigned(job: Advance, progress: Progress, blobs: Blobs) -> Progress:
+    """An earlier head may lack classes that have been counted since, and only solving it again gives them rows."""
+    if not (progress.total and progress.head):
+        return progress
+    total = Moments.unpack(read(blobs, progress.total), job.card.features)
+    return progress if set(total.classes) == set(progress.head.classes) else _solved(job, progress, total, blobs)
+
+
 def descend(job: Advance, progress: Progress, blobs: Blobs) -> Advanced:
     assert progress.head
     weights = read(blobs, progress.head.exact)

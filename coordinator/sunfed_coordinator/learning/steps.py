@@ -147,7 +147,7 @@ def _roll_back(job: Advance, progress: Progress, blobs: Blobs) -> Advanced:
     stage = "head" if job.card.has_generations else "train"
     progress = progress.begin(stage, adopted=model, earlier=earlier, candidate=None, due=False)
     note = f"rolled back to the model of round {model.round}"
-    return Advanced(progress=_restart_from(model, job, progress, blobs), note=note)
+    return Advanced(progress=head_steps.realigned(job, _restart_from(model, job, progress, blobs), blobs), note=note)
 
 
 def _is_staged(job: Advance) -> bool:
