@@ -1,4 +1,4 @@
-"""Bugs that the simulation must catch. None of them shows in a run without faults or sweeps."""
+"""Bugs that the simulation must catch."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,5 +1,7 @@
 """Either end loses power, its disk or its clock, and the trial goes on."""
 
+import copy
+
 import pytest
 
 from machines.stations import EPOCH_S
@@ -78,6 +80,22 @@ def test_the_trial_goes_on_after_one_end_gets_a_new_card(victim):
     world.until(lambda: contributors(world, "head"))
     station.kill(back_in_s=60)
     station.format()
+    world.run(120)
+    world.until(lambda: world.resting)
+    assert world.audit.counts(world.hub.progress.total) == {"c0": 100, "c1": 200, "c2": 100}
+
+
+@pytest.mark.parametrize("victim", ["coordinator", "node"])
+def test_the_trial_goes_on_after_one_end_falls_back_to_an_older_copy_of_its_state(victim):
+    world = World("generations", nodes=2)
+    station = world.hub if victim == "coordinator" else world.nodes["n0"]
+    world.until(lambda: contributors(world, "check"))
+    state, files = dict(station.disk.state), dict(station.disk.blobs.files)
+    audit = copy.deepcopy(world.audit, {id(world): world})
+    world.until(lambda: is_working(world.nodes["n0"]))
+    station.kill(back_in_s=60)
+    station.disk.state, station.disk.blobs.files = state, files
+    world.audit = audit if station is world.hub else world.audit
     world.run(120)
     world.until(lambda: world.resting)
     assert world.audit.counts(world.hub.progress.total) == {"c0": 100, "c1": 200, "c2": 100}
