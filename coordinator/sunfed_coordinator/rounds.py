@@ -24,7 +24,7 @@ from sunfed.machine import (
     Timed,
     Told,
 )
-from sunfed.messages import Decline, Message, Offer, Pass, Standby, Terms, Update
+from sunfed.messages import Decline, Invitation, Message, Offer, Pass, Standby, Terms, Update
 from sunfed.records import Record
 from sunfed.units import DAY_S
 from sunfed_coordinator import absorbing, inviting, minutes
@@ -247,7 +247,7 @@ class Coordinator(Timed):
             self._absorbing = ()
             return self._start(job)
         call = course.call(offers)
-        number, invitations = self.state.round + 1, {}
+        number, invitations = self.state.round + 1, dict[str, Invitation]()
         if call.work:
             invitations, cohort = inviting.invite(course, call.work, call, number, self.state.cohort, self.selector)
             if cohort != self.state.cohort:
