@@ -11,7 +11,17 @@ from typing import Any
 
 from sunfed.history import Hour, Turn
 from sunfed.machine import Action, Connected, Event, Log, Machine, Misread, Received, Save, Send, Suspend, Told
-from sunfed.messages import COORDINATOR, MAX_HELD_BACK, MAX_REPORT_ROWS, Hello, Noted, Report, Standby, Status
+from sunfed.messages import (
+    COORDINATOR,
+    MAX_HELD_BACK,
+    MAX_REPORT_ROWS,
+    Hello,
+    Invitation,
+    Noted,
+    Report,
+    Standby,
+    Status,
+)
 from sunfed.records import Record
 from sunfed_agent.control.allowance import KEEP_ALIVE_BYTES, UPKEEP_BYTES
 from sunfed_agent.node import Node
@@ -72,6 +82,8 @@ class Reporter:
                 self._hear(noted)
             case Received(_, Standby() as standby):
                 self._note(told=standby.reason)
+            case Received(_, Invitation()):
+                self._note(told="")
             case Misread(_, problem):
                 self._note(told=f"its messages cannot be read: {problem}")
         for action in actions:
