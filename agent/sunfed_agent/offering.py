@@ -59,7 +59,9 @@ class Offering:
         """The row for a window that has closed without an invitation."""
         offer, standby, means = self.offer, self._standby, self._means
         if offer and standby:
-            unasked = offer.margin_j > 0 and bool(standby.reason) and offer.samples > 0
+            # An offer's reason is about training, and a model with generations has cheaper work than that.
+            able = min(offer.margin_j, offer.samples, offer.spare_bytes) > 0 if offer.features else not offer.reason
+            unasked = able and bool(standby.reason)
             reason = standby.reason if unasked else offer.reason or "not invited"
             return Turn(round=None, margin_j=offer.margin_j, unasked=unasked, reason=reason)
         silence = "the month's data allowance is spent" if means.allowance.is_spent else self.silence

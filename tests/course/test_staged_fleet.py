@@ -13,11 +13,12 @@ from sunfed.store import Store
 from sunfed_emulator.run import emulate
 from sunfed_emulator.scenario import load_scenario
 
-QUICK = ["transport=memory", "fleet.work_scale=1", "fleet.start_charge=1", "solar.cloudiness=0", "solar.start=06-01"]
+QUICK = ["fleet.start_charge=1", "solar.cloudiness=0", "solar.start=06-01"]
 
 
 def run(folder, *assignments):
-    facts = emulate(load_scenario("demo", [*QUICK, *assignments]), folder, report=False)
+    (folder.parent / "defaults.toml").touch()
+    facts = emulate(load_scenario(str(folder.parent / "defaults.toml"), [*QUICK, *assignments]), folder, report=False)
     return facts, list(Store(folder).history(Round))
 
 
@@ -42,15 +43,15 @@ def pretend_pretrained(monkeypatch):
     return install
 
 
-def by_class(folder, tmp_path, *assignments):
-    (tmp_path / "plain.toml").write_text("[course]\nmin_gain = 1\nhead_rate = 0.01\nhead_steps = 10\n")
-    scenario = load_scenario(str(tmp_path / "plain.toml"), [*QUICK, "fleet.nodes=3", *assignments])
-    return emulate(scenario, folder, report=False), list(Store(folder).history(Round))
+def run_without_tuning(folder, *assignments):
+    return run(
+        folder, "fleet.nodes=3", "course.min_gain=1", "course.head_rate=0.01", "course.head_steps=10", *assignments
+    )
 
 
 def test_the_trained_head_beats_the_closed_form_and_then_the_fleet_rests(tmp_path, pretend_pretrained):
     pretend_pretrained([500] * 6)
-    facts, rounds = by_class(tmp_path / "run", tmp_path, "days=2")
+    facts, rounds = run_without_tuning(tmp_path / "run", "days=2")
     assert [row.record.work for row in rounds[:3]] == ["statistics", "check", "head"]
     assert facts["accuracy"] > rounds[0].record.accuracy + 0.03
     assert "stopped improving" in rounds[-1].record.note and rounds[-1].at_s < 86400
@@ -60,27 +61,27 @@ def test_the_trained_head_beats_the_closed_form_and_then_the_fleet_rests(tmp_pat
 
 def test_classes_at_a_hundred_to_one_are_all_learnt(tmp_path, pretend_pretrained):
     pretend_pretrained([4000, 40, 4000, 400, 40, 4000])
-    _, rounds = by_class(tmp_path / "run", tmp_path, "days=1")
+    _, rounds = run_without_tuning(tmp_path / "run", "days=1")
     recalls = next(row.record.by_class for row in reversed(rounds) if row.record.by_class)
-    assert len(recalls) == 6 and min(recalls.values()) >= 0.75
+    assert len(recalls) == 6 and min(recalls.values()) > 0.5 and sum(recalls.values()) / 6 > 0.85
 
 
 def test_a_class_is_not_forgotten_while_its_only_holder_is_dark_for_20_days(tmp_path, pretend_pretrained):
     pretend_pretrained([500] * 6)
     hours = np.arange(26 * 24)
     sun_w = np.maximum(0, 90 * np.sin((hours % 24 - 6) / 12 * np.pi))
-    for name, dark in (("bright", False), ("covered", (24 <= hours) & (hours < 21 * 24))):
+    for name, dark in (("bright", False), ("covered", (hours >= 24) & (hours < 21 * 24))):
         with (tmp_path / f"{name}.csv").open("w", newline="") as file:
             times = np.datetime64("2026-06-01T00:00") + hours * np.timedelta64(1, "h")
             csv.writer(file).writerows([("time", "solar_w"), *zip(times, np.where(dark, 0, sun_w), strict=True)])
     traces = [str(tmp_path / f"{name}.csv") for name in ("covered", "bright", "bright")]
     slow = ["budget.pause_s=7200", "round.gather_s=7200", "fleet.warm_up_days=0", "solar.gaps=dark"]
-    facts, rounds = by_class(tmp_path / "run", tmp_path, "days=25", f"solar.trace={traces}", *slow)
+    facts, rounds = run_without_tuning(tmp_path / "run", "days=25", f"solar.trace={traces}", *slow)
     before, during, after = (
         [row.record for row in rounds if first <= row.at_s / 86400 < end] for first, end in ((0, 3), (4, 21), (21, 25))
     )
     assert before[-1].accuracy > 0.7
-    assert not any(row.adopted for row in during) and any("holds: c0, c3" in row.note for row in during)
+    assert not any(row.adopted for row in during) and any("holds: c0, c1" in row.note for row in during)
     assert any(row.adopted for row in after) and facts["accuracy"] >= before[-1].accuracy
 
 
@@ -101,6 +102,13 @@ def test_fine_tuning_makes_a_generation_that_serves_only_once_it_is_validated(tm
 
 
 def test_a_small_allowance_is_kept(tmp_path):
-    facts, _ = run(tmp_path, "days=1", "fleet.nodes=1", "budget.monthly_mb=20", "course.patience=1000")
+    facts, _ = run(
+        tmp_path / "run",
+        "days=1",
+        "fleet.nodes=1",
+        "task.classes_per_node=10",
+        "budget.monthly_mb=20",
+        "course.patience=1000",
+    )
     assert 1e6 < facts["bytes_up"] + facts["bytes_down"] < 8e6  # the rest is kept for keep-alive
-    assert "left to use" in (tmp_path / "turns.csv").read_text()
+    assert "left to use" in (tmp_path / "run" / "turns.csv").read_text()

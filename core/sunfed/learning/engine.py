@@ -14,10 +14,11 @@ from sunfed.learning.batches import Feed
 from sunfed.learning.checkpoints import Checkpoint
 from sunfed.learning.compute import Compute, Mode
 from sunfed.learning.data import Dataset, Design
-from sunfed.learning.inference import Predictor, predict, score
+from sunfed.learning.inference import Predictor, predict
 from sunfed.learning.models import Network, as_numpy, build
 from sunfed.learning.objective import diverged
 from sunfed.learning.schedule import Outcome, Stop, labelled, model_classes
+from sunfed.learning.scoring import score
 from sunfed.learning.stages import freeze
 from sunfed.learning.training import Fitting, Teacher, fine_tunes
 from sunfed.records import seed_for

@@ -15,11 +15,11 @@ from PIL import ExifTags, Image, ImageOps
 
 from sunfed.errors import InputError
 from sunfed.learning.data import UNREADABLE, Dataset, Inputs, key_of
+from sunfed.runtime.predictions import IMAGE_SUFFIXES
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 CACHE_BYTES = 64 << 20
 
 
@@ -68,7 +68,7 @@ class ImageFolder(Dataset):
         if not files:
             raise InputError(
                 f"task.data: there are no images in {split}. Put them in one folder for each class, "
-                f"such as {split / 'fox'}, as {', '.join(SUFFIXES)} files"
+                f"such as {split / 'fox'}, as {', '.join(IMAGE_SUFFIXES)} files"
             )
         counts = [len(found) for found in files.values()]
         super().__init__(list(files), np.repeat(np.arange(len(files), dtype=np.int64), counts))
@@ -114,7 +114,7 @@ def _image_files(folder: Path) -> list[str]:
     for parent, children, names in os.walk(folder):
         children[:] = [name for name in children if not name.startswith(".")]
         visible = (name for name in names if not name.startswith("."))
-        found += [f"{parent}{os.sep}{name}" for name in visible if name.lower().endswith(SUFFIXES)]
+        found += [f"{parent}{os.sep}{name}" for name in visible if name.lower().endswith(IMAGE_SUFFIXES)]
     return sorted(found)
 
 

@@ -7,11 +7,8 @@ import torch
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from sunfed.errors import InputError
-from sunfed.jobs import Evaluated
 from sunfed.learning.batches import Feed
 from sunfed.learning.compute import Mode
-from sunfed.learning.data import Dataset
 from sunfed.learning.models import Network
 
 BATCH_VALUES = 1 << 20  # of input: enough to hide overhead, while activations still fit the processor's cache
@@ -75,12 +72,3 @@ def predict(network: Network, feed: Feed) -> tuple[np.ndarray, np.ndarray]:
     for read, inputs in feed.batches(rows, max(BATCH_VALUES // network.example().numel(), 1)):
         best[read] = predictor(inputs).argmax(dim=1).cpu().numpy()
     return rows[best >= 0], best[best >= 0]
-
-
-def score(data: Dataset, rows: np.ndarray, right: np.ndarray) -> Evaluated:
-    if not len(rows):
-        raise InputError("task.data: none of the images in test/ can be read. Replace them, or remove that folder")
-    labels = data.labels[rows]
-    totals, hits = np.bincount(labels), np.bincount(labels, right)
-    by_class = {data.classes[label]: float(hits[label] / totals[label]) for label in np.flatnonzero(totals)}
-    return Evaluated(accuracy=float(right.mean()), by_class=by_class)

@@ -17,6 +17,7 @@ from sunfed.learning.releases import NEVER, Change, Releases, next_change
 from sunfed.learning.schedule import Stop
 from sunfed.learning.workshop import Workshop
 from sunfed.moments import Moments
+from sunfed.runtime.arrays import one_blas_thread
 from sunfed.task import Shard
 from sunfed.tensors import CLASSES, unpack_names
 
@@ -143,7 +144,8 @@ def _summed(moments: Moments, change: Change, features: Features, stop: Stop | N
     done = 0
     for sign, samples in ((1, change.add), (-1, change.remove)):
         for at, values in features.slabs(samples, stop):
-            moments.add(Moments.of(values, samples.labels[at], change.after.classes), sign)
+            with one_blas_thread():
+                moments.add(Moments.of(values, samples.labels[at], change.after.classes), sign)
             done += len(at)
     return done == len(change.add.rows) + len(change.remove.rows)
 
