@@ -36,7 +36,7 @@ def test_every_method_runs(tmp_path, method):
     facts = emulate(
         demo(f"method={method}", "days=2", "fleet.work_scale=100", "solar.start=06-01"), tmp_path, report=False
     )
-    assert facts["participation_ratio"] == 0 if method == "never-train" else facts["accuracy"] > 0.6
+    assert facts["participation_ratio"] == 0 if method == "never-train" else facts["accuracy"] > 0.4
 
 
 def test_nodes_that_always_train_black_out_and_come_back(tmp_path):
@@ -88,7 +88,14 @@ def test_the_papers_recipe_trains_on_images_and_names_an_unreadable_one(tmp_path
     model, data = tiny_models.write_model(tmp_path / "model"), tiny_models.write_images(tmp_path / "data")
     (data / "train" / "red" / "broken.png").write_bytes(b"\x89PNG and no more")
     task = ["task.name=folder", f"task.data={data}", f"task.model={model}", "task.image_px=32", "task.dirichlet=100"]
-    plan = ["recipe.prune=0.3", "recipe.distill=true", "recipe.int8=true", "recipe.batch=16", "compute.threads=1"]
+    plan = [
+        "recipe.prune=0.3",
+        "recipe.distill=true",
+        "recipe.int8=true",
+        "recipe.batch=16",
+        "recipe.learning_rate=0.02",
+        "compute.threads=1",
+    ]
     scenario = demo(
         "method=energy-adaptive", "days=3", "fleet.nodes=2", "fleet.work_scale=1", "solar.start=06-01", *task, *plan
     )

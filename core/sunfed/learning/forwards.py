@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 FLOAT, INT8, DYNAMIC, TORCH, TENSORRT = "onnx-float", "onnx-int8", "onnx-int8-dynamic", "torch", "tensorrt"
 
 SMALL_MACS = 20_000_000  # below this, reading a sample costs as much as the network does
-CALIBRATION_PROBES, CHECK_PROBES, TIMED_SAMPLES = 16, 8, 4
+CALIBRATION_PROBES, CHECK_PROBES, TIMED_SAMPLES = 16, 8, 8
 # At this disagreement with float32, rounding has added 4% to the features' variance.
 TOLERANCE = 0.2
 # Small pictures enlarged beyond this are so smooth that a convolution takes their rounding for texture. That shifts
