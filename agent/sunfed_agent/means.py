@@ -69,7 +69,10 @@ class Means:
         knowledge = self.knowledge.changed(**fields)
         if knowledge.crashed_batch and self.now_s - knowledge.crashed_s >= WARY_S:
             knowledge = knowledge.changed(crashed_batch=None)
-        self._know(knowledge)
+        if knowledge.changed(surveyed_s=None) == self.knowledge.changed(surveyed_s=None):  # as most surveys find
+            self.knowledge = knowledge
+        else:
+            self._know(knowledge)
         self._act(Save("knowledge", knowledge))
 
     def correct(self, kind: Literal["train", "forward"], planned: Cost, metered: Cost) -> None:

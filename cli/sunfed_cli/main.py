@@ -1,5 +1,6 @@
 """The one command. Each part is imported only when its subcommand runs."""
 
+import gc
 import importlib
 import logging
 import os
@@ -31,6 +32,7 @@ for _module in pkgutil.iter_modules(commands.__path__):
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # by default, a tenth of an emulated run goes on looking for cycles that are not there
     try:
         app()
     except InputError as error:

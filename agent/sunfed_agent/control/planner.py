@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import operator
+from functools import cached_property
 from typing import NamedTuple
 
 from sunfed import staging
@@ -115,18 +117,35 @@ def gain_per_joule(plan: Plan, situation: Situation) -> float:
     return plan.option.gain / (max(plan.energy_j, situation.spill_j, 1e-9) + situation.overhead_j)
 
 
+def _costs(option: Option) -> tuple[float, ...]:
+    return option.work.energy_j, option.work.time_s, option.up_bytes, option.config.epochs if option.config else 0
+
+
 class Planner:
     def __init__(self, card: Card, recipe: Recipe, profile: Profile, stock: Stock) -> None:
         self._card, self._recipe, self._profile, self._stock = card, recipe, profile, stock
-        self._table = table(card, recipe, profile, stock.samples) if stock.samples else []
         self._sample = work_cost(profile, "forward", 64, card.sizes[0].macs, 1)
+
+    @cached_property
+    def _table(self) -> list[Option]:
+        return table(self._card, self._recipe, self._profile, self._stock.samples) if self._stock.samples else []
+
+    @cached_property
+    def _front(self) -> list[Option]:
+        """Most options gain no more than another that is cheaper in every way, so no search need look at them."""
+        front: list[Option] = []
+        for option in self._table:
+            if not any(all(map(operator.le, _costs(better), _costs(option))) for better in front):
+                front.append(option)
+        return front
 
     @property
     def pass_j(self) -> float:
         return self._sample.energy_j * (self._stock.samples + self._stock.held_out)
 
     def train(self, situation: Situation, only: Config | None = None) -> Plan | None:
-        plans = filter(None, (fit(option, situation) for option in self._table if only in (None, option.config)))
+        options = [option for option in self._table if option.config == only] if only else self._front
+        plans = filter(None, (fit(option, situation) for option in options))
         if self._recipe.course == "fedavg":
             return next(plans, None)
         return max(plans, key=lambda plan: gain_per_joule(plan, situation), default=None)
