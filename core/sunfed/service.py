@@ -153,7 +153,8 @@ class Service:
         self._unswept = False
         if self._is_node and not self.disk.fault and (skipped_s := self.clock.catch_up()):
             self.disk.commit(always=True)
-            raise Restart(f"The system's clock has been set, and the time of day was {skipped_s / 3600:.1f} h behind")
+            if self.disk.durable:  # or it would start again for ever
+                raise Restart(f"The system's clock has been set, and the time of day moves by {skipped_s / 3600:.1f} h")
 
     def _take_in(self, host: Host) -> bool:
         """Wait for something to happen, and hand it over with all else that has. Return whether to go on."""

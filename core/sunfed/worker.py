@@ -50,7 +50,7 @@ class _Child:
 
     def __init__(self, news: "queue.SimpleQueue[Any]") -> None:
         self.process = subprocess.Popen(COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        self.news = news
+        self.news, self.gone = news, False
         self.outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         for task, pipe in ((self._write, self.process.stdin), (self._read, self.process.stdout)):
             threading.Thread(target=task, args=(pipe,), name="worker", daemon=True).start()
@@ -71,6 +71,7 @@ class _Child:
         with pipe:
             for item in msgpack.Unpacker(pipe.raw):
                 self.news.put(item)
+        self.gone = True
         self.news.put(GONE)
 
 
@@ -96,6 +97,8 @@ class Worker:
                 self._child = _Child(self._news)
                 self._child.outbox.put(self._orders.pack())
             child, child.news = self._child, self._news
+        if child.gone:  # just now, and it may have said so to the job before
+            child.news.put(GONE)
         child.outbox.put(job.pack())
         result = self._await(child)
         if isinstance(result, Failed) and result.cause not in ("input", "blob"):

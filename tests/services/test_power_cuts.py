@@ -28,7 +28,7 @@ def cut(self, *args, real={module}.{method}, mark=pathlib.Path({mark!r})):
 """
 CUTS = {
     "node-0": ("sunfed.inbox", "DiskInbox.append", "self.size_bytes(*args[:2]) >= 8192"),
-    "node-1": ("sunfed.service", "Service._finish", "type(args[0]).__name__ == 'Worked'"),
+    "node-1": ("sunfed.worker_main", "_Parent.step", "args[0] > 0.3"),
     "node-2": ("sunfed.service", "Service._send", "type(args[1]).__name__ == 'Chunk' and args[1].offset >= 8192"),
     "coordinator": ("sunfed.service", "Service._take_in", "len(self.store.load('@coordinator', 'pending/')) >= 2"),
 }
@@ -58,6 +58,8 @@ def test_cuts_while_downloading_training_uploading_and_gathering_leave_the_same_
             fleet.preludes[name] = CUT.format(
                 module=module, method=method, when=when, mark=f"{fleet.folder}/{name}.cut"
             )
+        in_worker = fleet.preludes["node-1"] + "sunfed.worker_main.main()"
+        fleet.preludes["node-1"] = f"import sunfed.worker as w; w.COMMAND = (w.sys.executable, '-c', {in_worker!r})"
         restarted = []
 
         def restart():
