@@ -37,6 +37,7 @@ class Progress(Record):
     lineage: int = 0  # rises when gradients of earlier weights no longer apply
     due: bool = False  # there is something new to nominate
     forced: bool = False  # adopt the next candidate whatever its score
+    withdrawn_round: int = -1  # heads up to this round may rest on a revoked node's statistics
     nominated: Version | None = None  # the latest candidate, which the next one is a patch of
     candidate: Model | None = None
     adopted: Model | None = None

@@ -14,7 +14,6 @@ from sunfed_coordinator.state import Seat
 class Bug(NamedTuple):
     plant: Callable
     caught_by: str
-    first_seed: int = 0  # near one that shows it, to keep the tests quick
 
 
 def _held_models_alone(self):

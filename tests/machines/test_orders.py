@@ -128,6 +128,17 @@ def test_revoking_a_node_removes_its_statistics(when):
     assert "n2" not in contributors(world, "head", rounds) | contributors(world, "check", rounds)
 
 
+def test_a_rollback_does_not_bring_a_revoked_node_back():
+    world = World("generations", nodes=2, trial={"course": {"min_gain": 1}})
+    world.close_rounds(2)
+    world.order(revoked=("n1",))
+    world.close_rounds(2)
+    world.order(rollbacks=(2,))
+    world.run(10)
+    assert steps(world, "roll back")
+    assert set(world.hub.progress.adopted.weights.classes) == {"c0", "c1"}
+
+
 def test_the_staged_course_waits_for_a_dark_class_and_names_it():
     world = World("generations", nodes=2)
     dark = world.nodes["n1"]

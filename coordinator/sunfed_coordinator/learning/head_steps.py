@@ -44,7 +44,7 @@ def withdraw(job: Advance, progress: Progress, blobs: Blobs) -> Advanced:
     if not any(part.ever_counted for part in job.parts):
         return Advanced(progress=progress)
     progress = progress.begin("head", head=None, candidate=None, due=False, forced=True, trained=progress.backbone)
-    progress = sum_statistics(job, progress, blobs).progress
+    progress = sum_statistics(job, progress.changed(withdrawn_round=job.round), blobs).progress
     if not (progress.total and progress.head) and _is_adopted_generation(progress):
         progress = progress.changed(adopted=None)
     nodes = ", ".join(part.node for part in job.parts)
@@ -52,11 +52,14 @@ def withdraw(job: Advance, progress: Progress, blobs: Blobs) -> Advanced:
 
 
 def realigned(job: Advance, progress: Progress, blobs: Blobs) -> Progress:
-    """An earlier head may lack classes that have been counted since, and only solving it again gives them rows."""
-    if not (progress.total and progress.head):
+    """Solve an earlier head again if it lacks classes counted since, or rests on statistics removed since."""
+    if progress.adopted and progress.adopted.round <= progress.withdrawn_round:
+        progress = progress.changed(head=None, forced=True)
+    if not progress.total:
         return progress
     total = Moments.unpack(read(blobs, progress.total), job.card.features)
-    return progress if set(total.classes) == set(progress.head.classes) else _solved(job, progress, total, blobs)
+    fits = progress.head and set(total.classes) == set(progress.head.classes)
+    return progress if fits else _solved(job, progress, total, blobs)
 
 
 def descend(job: Advance, progress: Progress, blobs: Blobs) -> Advanced:
