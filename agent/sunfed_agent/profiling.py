@@ -5,7 +5,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import groupby
 from pathlib import Path
@@ -40,7 +40,7 @@ IDLE_S, SPAN_S, LOOK_S = 15.0, 10.0, 1.0
 RESERVED_S = 60.0  # of work that the margin must cover before more begins
 SILENT_S = 900.0
 ASSUMED = "orin-nano"  # whose watts stand in without a meter
-LEAST_W = 0.1  # a draw that is lost in the meter's noise must not make work free
+LEAST_W = 0.2  # a meter that shows less for real work is stuck, and must not make work look free
 
 
 class Unfinished(Exception):
@@ -73,7 +73,7 @@ class _Purse:
         if board_j is not None and self._start_j is not None:
             spent_j = board_j - self._start_j
         if min(margin.energy_j, self._allowed_j - spent_j) < self._assumed_w * RESERVED_S:
-            raise Unfinished(f"there is no energy to spare ({margin.reason or 'the margin is spent'})")
+            raise Unfinished(f"the budget allows no work: {margin.reason or 'the margin is spent'}")
 
     def watts_since(self, start: tuple[float, float | None]) -> float | None:
         now_s, board_j = self.meter()
@@ -108,7 +108,7 @@ def measure(settings: AgentSettings, make_sensor: Callable[[float], Sensor], sho
     return path
 
 
-def _laps(course: Course, purse: _Purse, sensor: Sensor) -> Iterator[Lap]:
+def _laps(course: Course, purse: _Purse, sensor: Sensor) -> Generator[Lap, None, None]:
     purse.check()
     sensor.note_job(1.0)  # so that idle and work are read by the same meter
     start = purse.meter()
@@ -120,7 +120,8 @@ def _laps(course: Course, purse: _Purse, sensor: Sensor) -> Iterator[Lap]:
             _next_lap(lines, purse)
             start = purse.meter()
             lap, board_w = _next_lap(lines, purse), purse.watts_since(start)
-            yield lap if board_w is None or idle_w is None else lap.changed(extra_w=max(LEAST_W, board_w - idle_w))
+            extra_w = 0.0 if board_w is None or idle_w is None else board_w - idle_w
+            yield lap.changed(extra_w=extra_w if extra_w >= LEAST_W else None)
 
 
 def _next_lap(lines: "queue.SimpleQueue[str]", purse: _Purse) -> Lap:

@@ -196,7 +196,7 @@ class Disk:
                     Path(f"{path}{suffix}").replace(f"{path}.damaged{suffix}")
             logger.error("%s is damaged. It is kept as %s.damaged, and a new one begun", path, FILE_NAME)
         self.store = store or Store(self.folder)
-        last, spare = _mark(self.store.rows()), snapshot and _mark(snapshot.rows)
+        last, spare = _mark(self.store.rows()), _mark(snapshot.rows if snapshot else ())
         # A database that is cut to nothing, or whose log is cut short, looks whole but is older than its spare.
         behind = spare and (not last or last.now_s < spare.now_s)
         self.clock = Clock(spare if behind else last)

@@ -86,6 +86,12 @@ def test_it_stops_when_the_margin_is_gone_goes_on_later_and_the_agent_uses_the_t
     assert chosen_table(settings).source == "assumed"
 
 
+def test_a_stuck_meter_counts_as_none(settings, tmp_path):
+    profiling.measure(settings, lambda _: Rig(tmp_path / "never working"), print)
+    table = chosen_table(settings)
+    assert (table.source, {row.extra_w for row in table.rows}) == ("assumed", {8})
+
+
 def test_it_says_what_to_do_while_the_agent_runs(settings, tmp_path):
     with ExitStack() as resources:
         Disk(tmp_path, resources, expendable=True)
@@ -105,7 +111,7 @@ def test_the_command_times_real_work_and_without_a_meter_labels_the_watts_as_ass
     monkeypatch.setattr(sys, "argv", ["sunfed", "profile", "--config", str(config)])
     with pytest.raises(SystemExit, match="0"):
         main()
-    assert capsys.readouterr().out.count("no meter") == 6
+    assert capsys.readouterr().out.count("not metered") == 6
     (path,) = (tmp_path / "state/profiles").iterdir()
     table = load_profile(str(path))
     assert (table.source, "times measured, watts assumed" in table.board) == ("assumed", True)

@@ -19,7 +19,7 @@ def command(config: Config = Path("/etc/sunfed/agent.toml")) -> None:
     from sunfed_cli.power import sensor_factory
 
     def show(lap: Lap) -> None:
-        point, watts = lap.point, "no meter" if lap.extra_w is None else f"{lap.extra_w:.1f} W above idle"
+        point, watts = lap.point, "not metered" if lap.extra_w is None else f"{lap.extra_w:.1f} W above idle"
         rate = f"{lap.samples / lap.time_s:7.1f} samples a second"
         print(f"{point.work:12}  batch {point.batch:2}  {point.image_px:3} px  {rate}  {watts}", flush=True)
 
