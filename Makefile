@@ -19,6 +19,9 @@ lint: $(READY)
 docs: $(READY)
 	$(BIN)/python docs/make_settings.py > docs/settings.md
 
+bench: $(READY)
+	$(BIN)/python benchmarks/page.py $(ONLY)
+
 # An editable install copies profiles/ and systemd/, so it follows them too.
 $(READY): pyproject.toml $(wildcard profiles/* systemd/*)
 	test -d $(BIN) || $(PYTHON) -m venv .venv

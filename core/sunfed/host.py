@@ -28,7 +28,7 @@ from sunfed.machine import (
     Suspend,
     Tick,
 )
-from sunfed.messages import CHUNK_BYTES, COORDINATOR, Chunk, Gone, Invitation, Message, Receipt, Update, Want
+from sunfed.messages import CHUNK_BYTES, COORDINATOR, Chunk, Gone, Invitation, Message, Noted, Receipt, Update, Want
 from sunfed.records import Record
 from sunfed.store import Store
 from sunfed.transfer import Inbox, Transfers
@@ -150,4 +150,4 @@ class Host:
 
 def _is_promise(message: Message) -> bool:
     """Whether a power cut must not undo what the message says. Each such message is repeated until it is answered."""
-    return isinstance(message, Update | Invitation) or (isinstance(message, Receipt) and not message.refusal)
+    return isinstance(message, Update | Invitation | Noted) or (isinstance(message, Receipt) and not message.refusal)

@@ -1,6 +1,5 @@
 """The serving child: classifies with the node's adopted model, on the engine that the forward-only tier uses."""
 
-import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from sunfed.errors import InputError, PeerError
 from sunfed.jobs import Deployed
 from sunfed.learning.extractor import Backbone, Extractor
 from sunfed.learning.own import Own
+from sunfed.logs import log_to_stderr
 from sunfed.serving import DONE, READY, Orders, Request
 from sunfed.task import BUILT_IN
 
@@ -67,8 +67,7 @@ def _unpacked(item: Any) -> Any:
 def main() -> None:
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a library's print must not corrupt an answer
-    logging.basicConfig(format="%(levelname)s %(message)s")
-    logging.getLogger("sunfed").setLevel(logging.INFO)
+    log_to_stderr()
     inbox = msgpack.Unpacker(os.fdopen(sys.stdin.fileno(), "rb", buffering=0))
     server = Server(Orders.model_validate(next(inbox)))
     for request in inbox:

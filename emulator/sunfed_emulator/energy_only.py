@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sunfed.units import DAY_S, HOUR_S, WH_J
+from sunfed_coordinator.report.page import write_sections
+from sunfed_coordinator.report.sheets import Section
 from sunfed_emulator import oracle
 from sunfed_emulator.devices import Device, build_devices
-from sunfed_emulator.energy_page import Section, write_page
 from sunfed_emulator.living import frost_notes, live, training_w
 from sunfed_emulator.scenario import Scenario
 
@@ -53,7 +54,7 @@ def run(scenario: Scenario, folder: Path, progress: Callable[[float, None], None
             if index < PLOTTED_NODES:
                 sections.append(Section(device.name, _figure(rows), "Days with sleep or a blackout", _down_days(rows)))
     facts = _summarise(scenario, devices, by_node)
-    write_page(folder / "report.html", "sunfed energy report", describe(facts), caveats(facts), sections)
+    write_sections(folder / "report.html", "sunfed energy report", describe(facts), caveats(facts), sections)
     progress(1.0, None)
     return facts
 

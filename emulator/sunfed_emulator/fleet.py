@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from sunfed.history import Round
+from sunfed.history import Round, Totals
 from sunfed.messages import COORDINATOR, Message
 from sunfed.records import Record
 from sunfed.store import Store
@@ -27,15 +27,6 @@ from sunfed_emulator.workroom import Workroom
 SAVE_EVERY_S = 10.0  # of real time, as a round closes: then little is under way that a resumed run would repeat
 BUFFER_BYTES = 256 << 20
 CITY_TOGETHER_S = 10.0  # ECA-FL gives computation no time and rounds no deadline, so waiting changes nothing
-
-
-class Totals(Record):
-    """Running totals for the whole fleet, logged as each round closes."""
-
-    cpu_s: float
-    learning_energy_j: float
-    bytes_up: int
-    bytes_down: int
 
 
 class Fleet:

@@ -15,13 +15,13 @@ from filelock import FileLock, Timeout
 from sunfed import tensors
 from sunfed.blobs import write_atomically
 from sunfed.errors import InputError
-from sunfed.history import Round
+from sunfed.history import Round, Totals
 from sunfed.settings import leaves, read_toml
 from sunfed_coordinator.adopted import load_adopted, load_state
 from sunfed_coordinator.report import tables
 from sunfed_emulator import summary
 from sunfed_emulator.devices import build_devices
-from sunfed_emulator.fleet import Fleet, Totals
+from sunfed_emulator.fleet import Fleet
 from sunfed_emulator.scenario import Scenario
 from sunfed_emulator.transport import open_transport
 

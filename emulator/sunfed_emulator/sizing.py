@@ -11,8 +11,9 @@ from pydantic import Field
 from sunfed.errors import InputError
 from sunfed.records import Record, Share
 from sunfed.units import DAY_S, WH_J
+from sunfed_coordinator.report.page import write_sections
+from sunfed_coordinator.report.sheets import Section
 from sunfed_emulator.devices import build_devices, on_panel
-from sunfed_emulator.energy_page import Section, write_page
 from sunfed_emulator.living import frost_notes, live, training_w
 from sunfed_emulator.scenario import Scenario
 from sunfed_emulator.supply import Supply
@@ -174,6 +175,6 @@ def write_plot(path: Path, site: Site, designs: dict[float, Design | None]) -> N
     }
     section = Section("The smallest panel for each battery", figure, "As a table", table(designs))
     try:
-        write_page(path, "sunfed sizing", describe(site), caveats(site), [section])
+        write_sections(path, "sunfed sizing", describe(site), caveats(site), [section])
     except OSError as error:
         raise InputError(f"--out {path}: {error.strerror}. Give a file in a folder that can be written.") from error

@@ -34,8 +34,3 @@ class Sensor:
 
     def close(self) -> None:
         """Stop reading, and save what must outlive the agent."""
-
-
-class Mains(Sensor):
-    def read(self, now_s: float) -> Reading:
-        return Reading(None, None, None, None, mains=True)

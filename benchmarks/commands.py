@@ -1,0 +1,49 @@
+"""Times each command as a user meets it: the whole process, at its usual size and at ten times that.
+
+python benchmarks/commands.py
+"""
+
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+COMMANDS = """
+--help
+emulate demo --out demo
+emulate demo --set transport=memory --set days=150 --out long
+emulate smart-city --out city
+emulate smart-city --set fleet.nodes=1000 --out large
+emulate energy-year --out year
+emulate energy-year --set days=3650 --out decade
+size
+status demo
+status large
+report demo
+report long
+export demo
+predict demo/model.onnx rows.csv
+init fleet
+enroll pole-1 --fleet fleet --power mains
+trial pause --fleet fleet
+revoke pole-1 --fleet fleet
+"""
+
+
+def main():
+    print("| `sunfed ...` | Wall s | CPU s | Peak MB |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "rows.csv").write_text((",".join(["0.5"] * 64) + "\n") * 10_000)
+        for line in COMMANDS.strip().splitlines():
+            began_s, command = time.perf_counter(), [sys.executable, "-m", "sunfed_cli", *shlex.split(line)]
+            _, status, usage = os.wait4(subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL).pid, 0)
+            assert os.waitstatus_to_exitcode(status) in (0, line.startswith("status")), line
+            wall_s, cpu_s = time.perf_counter() - began_s, usage.ru_utime + usage.ru_stime
+            print(f"| `{line}` | {wall_s:.2f} | {cpu_s:.2f} | {usage.ru_maxrss / 1024:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
