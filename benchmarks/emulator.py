@@ -8,6 +8,7 @@ might be its fastest. Only sunfed also emulates batteries and links, and writes 
 """
 
 import argparse
+import contextlib
 import csv
 import json
 import os
@@ -30,6 +31,7 @@ from sunfed_emulator.scenario import load_scenario
 PEERS = Path(__file__).absolute().parent / "peers"
 CORES = len(os.sched_getaffinity(0))
 LAST_ROUNDS = 10  # accuracy swings from round to round on such uneven data
+FAILURES = (ChildProcessError, subprocess.TimeoutExpired)  # Flower and Ray may not start on a busy machine
 
 
 class Setup(NamedTuple):
@@ -90,7 +92,7 @@ def measure(setup: Setup, programs: Path, rounds: int, seed: int) -> tuple[float
         ended = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=600 + 20 * rounds)
         took_s, accuracies = time.perf_counter() - began_s, read_accuracies(folder)
     if ended.returncode or len(accuracies) != rounds:
-        sys.exit(
+        raise ChildProcessError(
             f"{setup.tool}, {setup.variant}, did {len(accuracies)} rounds:\n{(ended.stdout + ended.stderr)[-3000:]}"
         )
     return took_s, statistics.fmean(accuracies[-LAST_ROUNDS:])
@@ -115,11 +117,18 @@ def main() -> None:
     programs = {name: harness.environment(name, arguments.environments) for name in tools if name != "sunfed"}
     programs["sunfed"] = Path(sys.executable).parent
     for setup in {s.tool: s for s in setups(1, 0) if s.tool in tools and not arguments.cold}.values():
-        measure(setup, programs[setup.tool], 1, 0)
+        with contextlib.suppress(*FAILURES):
+            measure(setup, programs[setup.tool], 1, 0)
+    failures = 0
     found: dict[tuple[str, str], list[tuple[float, float]]] = {}
     for seed in range(arguments.seeds):  # in turns, so that a busy spell slows all alike
         for setup in (setup for setup in setups(arguments.rounds, seed) if setup.tool in tools):
-            took_s, accuracy = measure(setup, programs[setup.tool], arguments.rounds, seed)
+            try:
+                took_s, accuracy = measure(setup, programs[setup.tool], arguments.rounds, seed)
+            except FAILURES as error:
+                print(error, file=sys.stderr)
+                failures += 1
+                continue
             found.setdefault(setup[:2], []).append((took_s, accuracy))
             print(f"seed {seed}, {setup.tool}, {setup.variant}: {took_s:.1f} s, {accuracy:.3f}", file=sys.stderr)
     medians = {name: statistics.median(took_s for took_s, _ in pairs) for name, pairs in found.items()}
@@ -134,6 +143,8 @@ def main() -> None:
             f"{statistics.fmean(accuracies):.3f}",
         ]
         print("|", " | ".join([*name, *cells, f"{medians[name] / ours_s:.1f}" if ours_s else "-"]), "|")
+    if failures:
+        sys.exit(f"{failures} runs failed, and are left out of the table.")
 
 
 if __name__ == "__main__":

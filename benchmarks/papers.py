@@ -3,6 +3,7 @@
 python benchmarks/papers.py eca-fl    Table 3, Figures 2 to 6, and the sensitivity analysis (Figure 7)
 python benchmarks/papers.py energy    Tables 3 and 4, and accuracy by day (Figure 3)
 
+`eca-fl-table` and `eca-fl-sensitivity` are the halves of the first.
 Runs that --out already holds are not done again. Each part has its plots there, in report.html.
 """
 
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
+from sunfed.settings import merge, parse_overrides
 from sunfed.units import WH_J
 from sunfed_emulator import api
 from sunfed_emulator.compare.results import Group, curve, read_rounds
@@ -167,13 +169,15 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, help="The default is ECA-FL's own: 5, and 3 for its sensitivity analysis")
     parser.add_argument("--methods", nargs="+", choices=ECA_TABLE_3, default=[], help="Of ECA-FL's Table 3")
     parser.add_argument("--scenario", default="solar-digits", help="For the energy paper")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="For every run")
     parser.add_argument("--out", type=Path, default=Path("runs", "papers"))
     arguments = parser.parse_args()
 
-    def compare(scenario: str, part: str, methods: Iterable[str], seeds: int, **more) -> list[Group]:
+    def compare(scenario: str, part: str, methods: Iterable[str], seeds: int, settings=None, sweep=None) -> list[Group]:
         folder = arguments.out / f"{Path(scenario).stem}-{part}"
         print(f"Running in {folder}", file=sys.stderr)
-        comparison = api.compare(scenario, folder, methods, seeds, **more)
+        settings = merge(settings or {}, parse_overrides(arguments.set))
+        comparison = api.compare(scenario, folder, methods, seeds, settings=settings, sweep=sweep)
         if comparison.failures:
             sys.exit("\n".join(comparison.failures))
         return comparison.groups

@@ -13,7 +13,7 @@ from pathlib import Path
 import harness
 import psutil
 
-SETTLE_S = 20
+PATIENCE_S, SETTLE_S = 180, 10
 
 
 def family(process: subprocess.Popen) -> list[psutil.Process]:
@@ -35,11 +35,13 @@ def main() -> None:
         env = os.environ | {"FLWR_HOME": home, "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
         output = {"env": env, "stdout": log, "stderr": log}
         subprocess.Popen(["flower-superlink", "--insecure"], **output)
-        time.sleep(SETTLE_S / 2)
         node = subprocess.Popen(["flower-supernode", "--insecure"], **output)
+        deadline_s = time.monotonic() + PATIENCE_S
+        while "SuperNode ID" not in (said := Path(log.name).read_text()):
+            if node.poll() is not None or time.monotonic() > deadline_s:
+                raise SystemExit(f"The SuperNode did not connect:\n{said}")
+            time.sleep(1)
         time.sleep(SETTLE_S)
-        if node.poll() is not None or "SuperNode ID" not in Path(log.name).read_text():
-            raise SystemExit(f"The SuperNode did not connect:\n{Path(log.name).read_text()}")
         before_s = cpu_s(node)
         time.sleep(arguments.seconds)
         share, memory = (cpu_s(node) - before_s) / arguments.seconds, [p.memory_full_info() for p in family(node)]

@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+import socket
 from pathlib import Path
 
 import numpy as np
@@ -149,6 +150,14 @@ def test_a_cluster_node_sends_back_the_folder_and_refuses_other_inputs(here, mon
     assert "/data/sun.csv is missing or different" in refused.beat.error and not refused.archive
     cluster._unpack(cluster._perform_there(settings, run.digests).archive, here / "back")
     assert json.loads((here / "back/summary.json").read_text())["rounds"] == 2
+
+
+def test_a_cluster_that_is_not_there_is_refused_before_ray_starts(here):
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))  # and never listens
+        for address in (f"127.0.0.1:{ours.getsockname()[1]}", "no-port"):
+            with pytest.raises(InputError, match="ray start --head"):
+                api.compare("smart-city", "out", settings=SMALL, ray=address)
 
 
 def test_the_example_selector_is_short_and_works_in_a_coordinators_settings(here):

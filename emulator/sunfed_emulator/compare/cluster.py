@@ -21,6 +21,8 @@ from sunfed_emulator.compare.worker import Beat, failure, perform, thread_limits
 from sunfed_emulator.scenario import Scenario
 
 RETRIES = 3  # of a run whose process or node was lost
+CONNECT_S = 10
+_REMEDY = "Give the address that `ray start --head` printed."
 _inputs_here = functools.cache(Inputs)
 
 
@@ -30,6 +32,7 @@ class Parcel(NamedTuple):
 
 
 def run_on_ray(runs: Sequence[Run], folder: Path, tally: Tally, jobs: int | None, address: str) -> None:
+    _knock(address)
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     import ray
 
@@ -40,11 +43,22 @@ def run_on_ray(runs: Sequence[Run], folder: Path, tally: Tally, jobs: int | None
     try:
         ray.init(address, runtime_env=environment, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
-        raise InputError(f"--ray {address}: {error} Give the address that `ray start --head` printed.") from error
+        raise InputError(f"--ray {address}: {error} {_REMEDY}") from error
     try:
         _work_through(ray, runs, folder, tally, jobs or len(runs))
     finally:
         ray.shutdown()
+
+
+def _knock(address: str) -> None:
+    """Ray itself would try a mistyped address for many minutes."""
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    try:
+        if address not in ("auto", "local"):
+            socket.create_connection((host.strip("[]"), int(port)), CONNECT_S).close()
+    except (OSError, ValueError, OverflowError) as error:
+        reason = error if isinstance(error, OSError) else "it must be HOST:PORT, or auto"
+        raise InputError(f"--ray {address}: {reason}. {_REMEDY}") from error
 
 
 def _work_through(ray: Any, runs: Sequence[Run], folder: Path, tally: Tally, most: int) -> None:

@@ -7,7 +7,7 @@ import importlib.metadata
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -28,7 +28,7 @@ class Inputs:
 
     def digests(self, scenario: Scenario) -> dict[str, str]:
         """By content, so that a copy on another machine has the same digest."""
-        readers = {"sunfed's code": (_own_code, "")}
+        readers: dict[str, tuple[Callable[[str], str], str]] = {"sunfed's code": (_own_code, "")}
         readers |= {f"the code of {spec}": (_plugin_code, spec) for spec in plugin_names(scenario)}
         readers |= {f"the profile {name}": (_profile, name) for name in _each(scenario.fleet.profile)}
         paths = (scenario.task.data, scenario.task.model, *_each(scenario.solar.trace))

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from sunfed_coordinator.report.page import write_sections
+from sunfed_coordinator.report.sheets import Section
 from sunfed_coordinator.report.tables import write_csv
-from sunfed_emulator import energy_page
 from sunfed_emulator.compare.results import Curve, Group, Outcome, curve, outcomes, read_rounds, table
-from sunfed_emulator.energy_page import Section
 
 Figure = dict[str, Any]
 
@@ -41,11 +41,11 @@ def write_report(folder: Path, groups: Sequence[Group], headlines: Mapping[str, 
     }
     write_csv(folder / "curves.csv", _curve_rows(groups, curves))
     first, *others = (
-        Section(heading, figure, "", []) for outcome in outcomes(groups) for heading, figure in _plots(groups, outcome)
+        Section(heading, figure) for outcome in outcomes(groups) for heading, figure in _plots(groups, outcome)
     )
     sections = [first._replace(caption="Means and standard deviations over seeds", rows=table(groups))]
-    sections += [Section(name, _lines(lines, *_CURVES[name]), "", []) for name, lines in curves.items() if lines]
-    energy_page.write_page(folder / "report.html", "sunfed comparison", headlines, notes, [*sections, *others])
+    sections += [Section(name, _lines(lines, *_CURVES[name])) for name, lines in curves.items() if lines]
+    write_sections(folder / "report.html", "sunfed comparison", headlines, notes, [*sections, *others])
 
 
 def _curve_rows(groups: Sequence[Group], curves: Mapping[str, Mapping[str, Curve]]) -> Iterator[dict[str, Any]]:

@@ -68,8 +68,9 @@ def parse_sweeps(texts: Iterable[str]) -> dict[str, list[str]]:
 def plan(request: Request) -> list[Run]:
     """Seed by seed, so that a comparison that is cut short has tried every method."""
     _check_request(request)
-    inputs, cells = Inputs(), {}
-    for method, values in itertools.product(request.methods or [None], itertools.product(*request.sweep.values())):
+    inputs, methods = Inputs(), [*request.methods] if request.methods else (None,)
+    cells: dict[str, Run] = {}
+    for method, values in itertools.product(methods, itertools.product(*request.sweep.values())):
         texts = dict(zip(request.sweep, values, strict=True))
         scenario = _load(request, method, texts)
         swept = {key: parse_overrides([f"value={text}"])["value"] for key, text in texts.items()}
