@@ -62,7 +62,8 @@ class Offering:
             # An offer's reason is about training, and a model with generations has cheaper work than that.
             able = min(offer.margin_j, offer.samples, offer.spare_bytes) > 0 if offer.features else not offer.reason
             unasked = able and bool(standby.reason)
-            reason = standby.reason if unasked else offer.reason or "not invited"
+            turned_away = offer.terms is None  # one that is admitted gets the terms before any standby
+            reason = standby.reason if unasked or turned_away else offer.reason or "not invited"
             return Turn(round=None, margin_j=offer.margin_j, unasked=unasked, reason=reason)
         silence = "the month's data allowance is spent" if means.allowance.is_spent else self.silence
         return Turn(round=None, margin_j=means.margin().energy_j, reason=silence if offer else "it was off or asleep")
