@@ -20,7 +20,7 @@ PYTHON = "/usr/bin/python3"  # the one that JetPack's builds are for
 KEPT = ("torch", "torchvision", "numpy", "tensorrt")
 # pip would satisfy their need for torch with a build that cannot use this GPU.
 WITHOUT_DEPENDENCIES = ("timm>=1.0.15", "torch-pruning>=1.5")
-BESIDE_THEM = ("huggingface_hub", "pyyaml", "scikit-learn>=1.4")
+BESIDE_THEM = ("huggingface_hub", "pyyaml")
 SERVICES = {
     "sunfed-agent.service": "etc/sunfed/agent.toml",
     "sunfed-coordinator.service": "var/lib/sunfed-fleet/coordinator.toml",

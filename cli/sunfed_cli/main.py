@@ -9,16 +9,9 @@ import sys
 
 import typer
 
+from sunfed import extras
 from sunfed.errors import InputError, Restart
 from sunfed_cli import commands
-
-# What to install when an import fails.
-_EXTRAS = {
-    "emulator": ("amqtt", "pandas"),
-    "coordinator": ("jinja2", "plotly", "prometheus_client", "scipy"),
-    "learning": ("sklearn", "timm", "torch", "torch_pruning", "torchvision"),
-    "board": ("onnx", "onnxruntime", "pymodbus", "serial", "smbus2"),
-}
 
 app = typer.Typer(
     help="Federated learning for fleets that live on sunlight.",
@@ -41,10 +34,7 @@ def main() -> None:
         logging.getLogger("sunfed").warning("%s. Starting again", error)
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
     except ModuleNotFoundError as error:
-        for extra, modules in _EXTRAS.items():
-            if error.name in modules:
-                _refuse(f'{error.name} is not installed. In the sunfed folder, run: pip install ".[{extra}]"')
-        raise
+        _refuse(extras.remedy(error))
 
 
 def _refuse(message: str) -> None:

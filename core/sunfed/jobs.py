@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from sunfed import extras
 from sunfed.errors import InputError, PeerError
 from sunfed.methods import Batch, Epochs, Frozen, Prune, Recipe
 from sunfed.records import Amount, Blob, Classes, Count, Digest, Record, Share, Text
@@ -244,5 +245,7 @@ def attempt(run: Callable[..., Record], *arguments: Any) -> Record:
         return run(*arguments)
     except InputError as error:
         return Failed(reason=str(error)[:1000], cause="input")
+    except ModuleNotFoundError as error:
+        return Failed(reason=extras.remedy(error), cause="input")
     except (PeerError, FileNotFoundError) as error:
         return Failed(reason=str(error)[:1000], cause="blob")

@@ -1,8 +1,10 @@
+import importlib
 import subprocess
 import sys
 
 import pytest
 
+from sunfed.jobs import attempt
 from sunfed_cli.main import main
 
 
@@ -63,6 +65,17 @@ def test_a_service_without_tls_takes_a_loopback_broker_only(refusal, tmp_path, s
     own = 'name = "a"\npower.source = "mains"\n' * (service == "agent")
     (tmp_path / "it.toml").write_text(f'{own}broker.host = "broker.invalid"\n')
     assert "not loopback" in refusal(service, "--config", "it.toml")
+
+
+def test_a_missing_extra_is_named_by_a_command_and_by_a_job(refusal, monkeypatch):
+    monkeypatch.delitem(sys.modules, "sunfed_agent.power.devices.vedirect", raising=False)
+    for module in ("serial", "timm"):
+        monkeypatch.setitem(sys.modules, module, None)
+    assert 'pip install ".[board]"' in refusal("sensors", "vedirect:/absent", "--json")
+    failed = attempt(importlib.import_module, "timm")
+    assert failed.cause == "input" and '".[learning]"' in failed.reason and "Jetson" in failed.reason
+    with pytest.raises(ModuleNotFoundError):
+        attempt(importlib.import_module, "sunfed.absent")
 
 
 def test_help_and_the_agent_import_nothing_heavy():

@@ -1,0 +1,18 @@
+"""What to install when an import fails."""
+
+_EXTRAS = {
+    "emulator": ("amqtt", "pandas", "scipy"),
+    "coordinator": ("jinja2", "plotly", "prometheus_client"),
+    "learning": ("timm", "torch", "torch_pruning", "torchvision"),
+    "board": ("onnx", "onnxruntime", "pymodbus", "serial", "smbus2"),
+}
+_ON_A_JETSON = " (on a Jetson, install JetPack's own torch and torchvision instead, and run the installer again)"
+
+
+def remedy(error: ModuleNotFoundError) -> str:
+    """Raises the error again if no extra would mend it."""
+    for extra, modules in _EXTRAS.items():
+        if error.name in modules:
+            caution = _ON_A_JETSON * (extra == "learning")
+            return f'{error.name} is not installed. In the sunfed folder, run: pip install ".[{extra}]"{caution}'
+    raise error
