@@ -37,7 +37,7 @@ def state_folder(place: Path) -> Path:
 def load_state(folder: Path) -> FleetState:
     if not (folder / FILE_NAME).is_file():
         return FleetState()
-    with closing(Store(folder)) as store:
+    with closing(Store(folder, read_only=True)) as store:
         return FleetState.model_validate(store.load(COORDINATOR).get("state", {}))
 
 

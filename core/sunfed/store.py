@@ -48,6 +48,9 @@ class Store:
             self._db = _open_to_read(path) if read_only else _open_to_write(path, alone)
             (version,) = self._db.execute("PRAGMA user_version").fetchone()
             if version == 0:
+                if read_only:  # a service is just making it, so it holds nothing yet
+                    self._db.close()
+                    self._db = sqlite3.connect(":memory:")
                 self._db.executescript(_SCHEMA)
         except (OSError, sqlite3.DatabaseError) as error:
             raise InputError(f"{path}: {error}. Use a folder that you can write to, or move this file away.") from error

@@ -113,6 +113,16 @@ def test_bad_input_exits_2(tmp_path, desk, capsys):
     assert code == 2 and "store.sqlite" in text
 
 
+@pytest.mark.parametrize(("file", "text"), [("agent.toml", 'name = "pole"'), ("coordinator.toml", "")])
+def test_a_store_that_is_just_being_made_is_an_empty_one(tmp_path, capsys, file, text):
+    (tmp_path / file).write_text(text)
+    (tmp_path / "state").mkdir()
+    (tmp_path / "state" / "store.sqlite").touch()
+    with presence.announced(tmp_path / "state"):
+        assert sunfed(capsys, "status", tmp_path)[0] == 0
+    assert (tmp_path / "state" / "store.sqlite").read_bytes() == b""
+
+
 def test_a_node_shows_itself_and_whether_it_is_answered(tmp_path, desk, capsys):
     (tmp_path / "agent.toml").write_text('name = "pole"')
     store, now_s = Store(tmp_path / "state"), desk.clock.now_s()

@@ -118,6 +118,6 @@ class Watcher:
     def _deployed(self) -> Deployed | None:
         if not (self._state / FILE_NAME).exists():
             return None
-        with contextlib.closing(Store(self._state)) as store:
+        with contextlib.closing(Store(self._state, read_only=True)) as store:
             saved = store.load(self._name).get("deployed")
         return Deployed.model_validate(saved) if saved else None
