@@ -25,7 +25,7 @@ from sunfed.messages import (
 from sunfed.records import Record
 from sunfed_agent.control.allowance import KEEP_ALIVE_BYTES, UPKEEP_BYTES
 from sunfed_agent.node import Node
-from sunfed_agent.status import JOURNAL, Journal
+from sunfed_agent.state import JOURNAL, Journal
 
 REPORT_S = 900.0
 THRIFTY_REPORT_S = 3600.0  # once the allowance's share for upkeep is nearly spent

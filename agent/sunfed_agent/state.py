@@ -2,9 +2,11 @@
 
 from sunfed.history import Turn
 from sunfed.jobs import Config, Held, Stock, Work
-from sunfed.messages import Invitation, Slot, Terms, Update
+from sunfed.messages import Invitation, Slot, Status, Terms, Update
 from sunfed.records import Blob, Record
 from sunfed_agent.control.metering import Corrections
+
+JOURNAL = "journal"
 
 
 class Duty(Record):
@@ -46,3 +48,15 @@ class Knowledge(Record):
     corrections: Corrections = Corrections()
     crashed_batch: int | None = None  # of the latest training that the worker did not survive
     crashed_s: float = 0.0
+
+
+class Journal(Record):
+    """The outbox's place in its numbering, and the latest report."""
+
+    identity: int
+    first: int = 0  # the number of the oldest row that waits
+    status: Status | None = None
+    status_s: float = 0.0
+    answered_s: float | None = None
+    unanswered: bool = False  # a report had to be repeated
+    told: str = ""  # why the coordinator has no work for this node

@@ -4,24 +4,9 @@ import time
 from pathlib import Path
 
 from sunfed import presence, words
-from sunfed.messages import Status
-from sunfed.records import Record
 from sunfed.status import NodeView, Overview, Timeline
 from sunfed.store import Store
-
-JOURNAL = "journal"
-
-
-class Journal(Record):
-    """The outbox's place in its numbering, and the latest report."""
-
-    identity: int
-    first: int = 0  # the number of the oldest row that waits
-    status: Status | None = None
-    status_s: float = 0.0
-    answered_s: float | None = None
-    unanswered: bool = False  # a report had to be repeated
-    told: str = ""  # why the coordinator has no work for this node
+from sunfed_agent.state import JOURNAL, Journal
 
 
 def overview(store: Store | None, folder: Path, name: str) -> Overview:

@@ -17,8 +17,7 @@ from sunfed.messages import COORDINATOR
 from sunfed.store import Store
 from sunfed.units import DAY_S, HOUR_S, WH_J
 from sunfed_agent.service import Upkeep
-from sunfed_agent.state import NodeState
-from sunfed_agent.status import JOURNAL, Journal
+from sunfed_agent.state import JOURNAL, Journal, NodeState
 from sunfed_coordinator import orders, service
 from sunfed_coordinator.state import FleetState, Holding
 
