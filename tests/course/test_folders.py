@@ -20,6 +20,7 @@ from sunfed.task import ComputeSettings, TaskSettings, Workbench
 
 CARD = Card(task="folder", architecture="colour", taps=True, features=3, sizes=(Size(prune=0, macs=1, values=1),))
 BACKBONE = Held(model="a" * 64, blob="b" * 64)
+TUNED, RETUNED = (BACKBONE.changed(model=letter * 64) for letter in "cd")
 
 
 class Site:
@@ -56,8 +57,8 @@ class Site:
         self.stock = self.trainer().run(Survey(stock=self.stock, held_out=(0.1, 0.1), features=3))
         return self.stock
 
-    def gather(self, max_samples=10_000, stop=None):
-        job = Gather(card=CARD, backbone=BACKBONE, stock=self.survey(), max_samples=max_samples)
+    def gather(self, max_samples=10_000, stop=None, backbone=BACKBONE):
+        job = Gather(card=CARD, backbone=backbone, stock=self.survey(), max_samples=max_samples)
         worked = self.trainer().run(job, None, stop)
         self.stock = worked.stock
         return worked.update and Moments.unpack(tensors.decode(self.blobs.read(worked.update.digest)), 3)
@@ -117,6 +118,23 @@ def test_a_new_class_is_held_back_until_it_has_enough_samples(site):
     assert site.gather().classes == ("fox",) and site.stock.held_back == ("owl",)
     site.add("fox", 70), site.add("owl", 12)
     assert set(site.gather().classes) == {"fox", "owl"} and not site.stock.held_back
+
+
+def test_a_change_of_generation_or_damaged_statistics_expose_no_new_sample(site):
+    site.add("fox", 100)
+    counts = [site.gather().counts.sum()]
+    for backbone in (TUNED, RETUNED, BACKBONE):  # by the last, its own book has been dropped
+        site.add("fox", 2)
+        counts.append(site.gather(backbone=backbone).counts.sum())
+    (site.blobs.folder / site.stock.books[0].statistics.digest).write_bytes(b"worn out")
+    counts.append(site.gather().counts.sum())
+    site.stock = site.trainer().run(Survey(stock=site.stock)).changed(ledger=site.stock.ledger)  # terms of FedAvg
+    assert [*counts, site.gather().counts.sum()] == [80] * 6
+    site.add("fox", 100)
+    grown = site.gather().counts.sum()
+    site.add("fox", 2)
+    again = site.gather(backbone=RETUNED)
+    assert grown > 160 and again.counts.sum() == grown
 
 
 def test_splits_stay_as_the_folder_grows_and_files_move(site):

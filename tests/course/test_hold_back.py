@@ -50,6 +50,17 @@ def test_deleting_all_but_one_of_an_upload_does_not_expose_the_one():
     assert change_for(second, files_of(100) | files_of(1, first=1000)).size == 0
 
 
+@pytest.mark.parametrize(("added", "deleted", "counts"), [(3, 0, [100, 300]), (0, 1, [84, 252]), (70, 0, [170, 300])])
+@pytest.mark.parametrize("first_day", [0, 128])
+def test_a_new_generation_covers_the_same_samples_or_far_from_them(added, deleted, counts, first_day):
+    releases = change_for(Releases(), files_of(100, 300)).after.followed_by(Releases())
+    files = files_of(100 - deleted) | files_of(0, 300, first=101) | files_of(added, first=1000)
+    for budget in (first_day, math.inf):
+        releases = change_for(releases, files, [key for key, _ in covered(releases)], budget).after
+    assert np.bincount([label for _, label in covered(releases)]).tolist() == counts
+    assert change_for(releases, files).size == 0
+
+
 def test_a_short_budget_reaches_every_class():
     change = change_for(Releases(), files_of(1000, 1000, 20), cached=(), max_unseen=100)
     assert Counter(change.add.labels.tolist()) == {0: 48, 1: 32, 2: 20}
@@ -67,6 +78,8 @@ def test_any_two_uploads_differ_by_many_samples_or_none_and_no_sample_counts_twi
                 del files[key]
             else:
                 files[key] = int(random.integers(3))
+        if seed >= 20 and random.random() < 0.25:  # a new generation
+            releases, cached, summed = releases.followed_by(Releases()), set(), Counter()
         budget = random.choice([20, 100, 10_000])
         change = change_for(releases, files, cached, budget)
         assert change.unseen <= budget

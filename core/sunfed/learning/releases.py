@@ -2,6 +2,7 @@
 
 An upload holds the statistics of all that the node has released, and replaces the one before, so nothing can count
 twice. Whoever has two uploads can subtract them. So any two differ in no samples or in many, and so does each class.
+That holds across generations too, since frozen stages give the same features in both.
 """
 
 from collections.abc import Callable, Iterator
@@ -37,6 +38,17 @@ class Releases(NamedTuple):
     def uploads(self) -> int:
         return int(max(self.added.max(initial=0), self.removed[self.removed < NEVER].max(initial=0)))
 
+    def followed_by(self, other: "Releases") -> "Releases":
+        """This history, and then an upload of just what `other` covers now."""
+        names, position = _merged(self.classes, other.classes)
+        live, number = other.removed == NEVER, np.int32(self.uploads + 1)
+        ended = self._replace(classes=names, removed=np.minimum(self.removed, number))
+        return ended.entered(other.keys[live], position[other.labels[live]], number)
+
+    def entered(self, keys: np.ndarray, labels: np.ndarray, number: np.int32) -> "Releases":
+        new = keys, labels, np.full(len(keys), number), np.full(len(keys), NEVER, np.int32)
+        return Releases(self.classes, *map(np.concatenate, zip(self[1:], new, strict=True)))
+
     def covers(self, samples: Samples, classes: tuple[str, ...]) -> np.ndarray:
         counted = _identities(self.keys, self.labels, self.classes)[self.removed == NEVER]
         return np.isin(_identities(samples.keys, samples.labels, classes), counted)
@@ -61,9 +73,8 @@ def next_change(
     is_cached: Callable[[np.ndarray], np.ndarray],
     max_unseen: float,
 ) -> Change:
-    names = tuple(dict.fromkeys(releases.classes + classes))
-    position = {name: at for at, name in enumerate(names)}
-    wanted = wanted._replace(labels=np.array([position[name] for name in classes], np.int64)[wanted.labels])
+    names, position = _merged(releases.classes, classes)
+    wanted = wanted._replace(labels=position[wanted.labels])
     # One table of every (sample, class) that is wanted or was ever released.
     keys, labels = np.concatenate([wanted.keys, releases.keys]), np.concatenate([wanted.labels, releases.labels])
     identities, first, index = np.unique(_identities(keys, labels, names), return_index=True, return_inverse=True)
@@ -81,6 +92,7 @@ def next_change(
         ever_removed = (releases.removed < NEVER).any() or (now & ~target).any()
         numbers = range(releases.uploads + 1) if ever_removed else [releases.uploads]
         while True:
+            target = _thinned(target, now, table.labels, lambda: map(upload, numbers))
             permitted = _permitted(target, now, table.labels, lambda: map(upload, numbers))
             # A relabelled sample joins its new class only when it can leave its old one.
             if not (doubled := permitted & ~now & np.isin(table.keys, table.keys[permitted & now])).any():
@@ -97,19 +109,9 @@ def next_change(
     afresh = bool((now & ~target & ~cached).any())
     if afresh and ((target & ~cached & ~want).any() or (target & ~cached).sum() > max_unseen):
         target, afresh = settled(_large_enough(affordable | (now & ~cached), table.labels)), False
-    add, remove, number = target & ~now, now & ~target, releases.uploads + 1
-    after = Releases(
-        names,
-        np.concatenate([releases.keys, table.keys[add]]),
-        np.concatenate([releases.labels, table.labels[add]]),
-        np.concatenate([releases.added, np.full(add.sum(), number, np.int32)]),
-        np.concatenate(
-            [
-                np.where(remove[entries] & (releases.removed == NEVER), np.int32(number), releases.removed),
-                np.full(add.sum(), NEVER, np.int32),
-            ]
-        ),
-    )
+    add, remove, number = target & ~now, now & ~target, np.int32(releases.uploads + 1)
+    removed = np.where(remove[entries], np.minimum(releases.removed, number), releases.removed)
+    after = releases._replace(classes=names, removed=removed).entered(table.keys[add], table.labels[add], number)
     size, held_back = (
         int((add | remove).sum()),
         tuple(names[label] for label in np.unique(table.labels[want != target])),
@@ -125,6 +127,30 @@ def _large_enough(target: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return target & (target.sum() >= MIN_UPLOAD_SAMPLES)
 
 
+def _thinned(
+    target: np.ndarray, now: np.ndarray, labels: np.ndarray, earlier: Callable[[], Iterator[np.ndarray]]
+) -> np.ndarray:
+    """Put off a few of the samples to be added, so that nearness to an earlier upload need not hold back the rest."""
+    while True:
+        size = target.sum()
+        for covered in earlier():
+            differing = np.bincount(labels, target != covered).astype(np.int64)
+            lacking = np.where(differing > 0, MIN_CLASS_SAMPLES - differing, 0)
+            near = lacking > 0 if (lacking > 0).any() else (differing > 0) & (differing.sum() < MIN_UPLOAD_SAMPLES)
+            if not near.any():
+                continue
+            new = target & ~now
+            # Become equal to that upload if it can be. If files have gone since, move away from it.
+            if not (put_off := new & ~covered & near[labels]).any():
+                if not (lacking > 0).any():
+                    fullest = np.bincount(labels, new).argmax()
+                    lacking[fullest] = max(MIN_CLASS_SAMPLES, MIN_UPLOAD_SAMPLES - differing.sum())
+                put_off[new] = ranks_in_class(labels[new]) < lacking[labels[new]]
+            target = target & ~put_off
+        if target.sum() == size:
+            return target
+
+
 def _permitted(
     target: np.ndarray, now: np.ndarray, labels: np.ndarray, earlier: Callable[[], Iterator[np.ndarray]]
 ) -> np.ndarray:
@@ -133,6 +159,12 @@ def _permitted(
         differing = np.bincount(labels, target != covered)
         target = np.where(((differing > 0) & (differing < MIN_CLASS_SAMPLES))[labels], now, target)
     return now if any(0 < (target != covered).sum() < MIN_UPLOAD_SAMPLES for covered in earlier()) else target
+
+
+def _merged(known: tuple[str, ...], classes: tuple[str, ...]) -> tuple[tuple[str, ...], np.ndarray]:
+    """Return all the names, and the position of each of `classes` among them."""
+    position = {name: at for at, name in enumerate(dict.fromkeys(known + classes))}
+    return tuple(position), np.array([position[name] for name in classes], np.int64)
 
 
 def _identities(keys: np.ndarray, labels: np.ndarray, classes: tuple[str, ...]) -> np.ndarray:

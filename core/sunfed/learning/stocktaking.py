@@ -32,12 +32,13 @@ def survey(shop: Workshop, job: Survey, shard: Shard | None) -> Stock:
         log.warning("%s", warning)
     if not job.held_out:
         labels = data.labels[data.usable(rows)]
-        return Stock(samples=len(labels), classes=tuple(data.classes[label] for label in np.unique(labels)))
+        classes = tuple(data.classes[label] for label in np.unique(labels))
+        return Stock(samples=len(labels), classes=classes, books=job.stock.books)  # what was released stays known
     digest = job.stock.ledger if _is_intact(shop, job.stock.ledger) else None
     old = shop.ledger(digest)
     if (ledger := old.extended(data, rows, job.held_out)) is not old:
         digest = shop.keep(ledger.pack()).digest
-    books = (b for b in job.stock.books if _is_intact(shop, b.releases, b.statistics.digest if b.statistics else None))
+    books = (_mended(shop, book) for book in job.stock.books if _is_intact(shop, book.releases))
     stock = restock(shop, shard, digest, tuple(books), job.features)
     if stock.held_back != job.stock.held_back and stock.held_back:
         log.info("Held back until they have more new samples: %s", ", ".join(stock.held_back[:20]))
@@ -77,8 +78,7 @@ def restock(
 def gather(shop: Workshop, job: Gather, shard: Shard | None, stop: Stop | None) -> Worked:
     generation, width, ledger = job.backbone.model, job.card.features, job.stock.ledger
     others = tuple(book for book in job.stock.books if book.generation != generation)[: KEPT_BOOKS - 1]
-    book = next((book for book in job.stock.books if book.generation == generation), None)
-    book = book or Book(generation=generation, releases=shop.write(Releases().pack()).digest, statistics=None)
+    book = _opened(shop, job.stock.books, generation)
     keep_generations(shop.cache_root(shard), {generation, *(other.generation for other in others)})
     features, releases = shop.features(job.card, job.backbone, shard), _releases(shop, book)
     classes, released = shop.dataset("train").classes, 0
@@ -150,13 +150,31 @@ def _summed(moments: Moments, change: Change, features: Features, stop: Stop | N
     return done == len(change.add.rows) + len(change.remove.rows)
 
 
+def _opened(shop: Workshop, books: tuple[Book, ...], generation: str) -> Book:
+    """Return the generation's book. It takes over the newest one's history, which is that of every upload so far."""
+    own = next((book for book in books if book.generation == generation), None)
+    if own and own is books[0]:
+        return own
+    history = _releases(shop, books[0]) if books else Releases()
+    releases = history.followed_by(_releases(shop, own) if own else Releases())
+    return Book(generation=generation, releases=shop.write(releases.pack()).digest, statistics=own and own.statistics)
+
+
+def _mended(shop: Workshop, book: Book) -> Book:
+    """Damaged statistics are summed again, as far from the earlier uploads as any others."""
+    if _is_intact(shop, book.statistics.digest if book.statistics else None):
+        return book
+    emptied = _releases(shop, book).followed_by(Releases())
+    return book.changed(releases=shop.write(emptied.pack()).digest, statistics=None)
+
+
 def _releases(shop: Workshop, book: Book) -> Releases:
     return Releases.unpack(shop.read(book.releases))
 
 
-def _is_intact(shop: Workshop, *digests: str | None) -> bool:
+def _is_intact(shop: Workshop, digest: str | None) -> bool:
     try:
-        for digest in filter(None, digests):
+        if digest:
             shop.read(digest)
     except (FileNotFoundError, PeerError) as error:
         log.warning("A record of this node's samples is damaged, and is made again: %s", error)
