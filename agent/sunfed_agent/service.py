@@ -13,7 +13,6 @@ from sunfed.machine import Told
 from sunfed.radio import Radio
 from sunfed.records import Record
 from sunfed.service import Service
-from sunfed.task import Workbench
 from sunfed.units import DAY_S
 from sunfed_agent.means import NodeSetup
 from sunfed_agent.node import Node
@@ -53,15 +52,15 @@ class Upkeep:
 def serve(settings: AgentSettings, make_sensor: Callable[[float], Sensor]) -> None:
     """Run until stopped. `make_sensor` is given the node's time at the start."""
     folder, profile, radio = Path(settings.state_dir), chosen_table(settings), Radio(**dict(settings.radio))
-    bench = Workbench(task=settings.task, compute=settings.compute, seed=settings.seed, folder=str(folder / "work"))
-    service = Service(settings.name, folder, settings.broker, bench, settings.shard)
+    service = Service(settings.name, folder, settings.broker, settings.workbench(), settings.shard)
     suspender, budget = Suspender(folder, Path(settings.power.system_root)), settings.budget
     if budget.suspend and (settings.power.source != "battery" or not suspender.available):
         budget = budget.changed(suspend=False)  # so that the reserve counts on no sleep
         if settings.power.source not in ("mains", "trace"):
             logger.warning("This node will not suspend to save its battery until `sunfed doctor` has seen it wake")
     note_table(service.store, settings.name, profile)
-    node = Node(NodeSetup(settings.name, budget, profile, lambda _turn: radio), service.saved())
+    setup = NodeSetup(settings.name, budget, profile, lambda _turn: radio, settings.serving.enabled)
+    node = Node(setup, service.saved())
     upkeep = Upkeep(service, settings.name, profile.row("forward", 64).extra_w)
     service.poll(upkeep.rows, REPORT_S)
     now_s, release = service.clock.now_s(), version("sunfed")

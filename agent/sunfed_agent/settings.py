@@ -1,5 +1,6 @@
 """The agent's settings."""
 
+from pathlib import Path
 from typing import Any
 
 from pydantic import Field, model_validator
@@ -9,7 +10,7 @@ from sunfed.methods import WithMethod
 from sunfed.radio import RadioSettings
 from sunfed.records import Name
 from sunfed.settings import Location, NameOrLocation
-from sunfed.task import ComputeSettings, Shard, TaskSettings
+from sunfed.task import ComputeSettings, Shard, TaskSettings, Workbench
 from sunfed_agent.control.settings import BudgetSettings
 from sunfed_agent.power.settings import PowerSettings
 from sunfed_agent.serving import ServingSettings
@@ -35,3 +36,7 @@ class AgentSettings(WithMethod):
         if self.budget.rule == "mains" and self.power.source != "mains":
             raise ValueError(f'method = "{self.method}" needs power.source = "mains". Choose another method')
         return self
+
+    def workbench(self) -> Workbench:
+        """The worker and the serving child share it, and so their engines."""
+        return Workbench(task=self.task, compute=self.compute, seed=self.seed, folder=str(Path(self.state_dir, "work")))

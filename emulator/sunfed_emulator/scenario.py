@@ -22,7 +22,7 @@ class Scenario(Trial):
     days: int = Field(15, ge=1, le=7320, description="Length of the run")
     transport: Literal["memory", "mqtt"] = Field("memory", description="`mqtt` is a real broker, with the same results")
     target_accuracy: float = Field(0.8, ge=0, le=1, description="The summary counts the rounds to this")
-    serving: bool = Field(False, description="Nodes that sit out still fetch each adopted model, as real agents do")
+    serving: bool = Field(False, description="Nodes that sit out still fetch each adopted model, as with `[serving]`")
     task: TaskSettings = TaskSettings()
     fleet: FleetSettings = FleetSettings()
     city: CitySettings | None = None

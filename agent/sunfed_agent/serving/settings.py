@@ -18,6 +18,10 @@ class ServingSettings(Record):
     poll_s: float = Field(10, gt=0, le=86_400, description="Time between looks; a file must stay unchanged this long")
     warm_s: float = Field(30, ge=0, le=86_400, description="How long the model stays loaded after its last sample")
 
+    @property
+    def enabled(self) -> bool:
+        return bool(self.folder or self.socket)
+
     @field_validator("results")
     @classmethod
     def _known_format(cls, results: str | None) -> str | None:

@@ -15,7 +15,6 @@ from sunfed.jobs import Deployed
 from sunfed.runtime.predictions import IMAGE_SUFFIXES, TABLE_SUFFIXES, Prediction
 from sunfed.serving import Orders, Request
 from sunfed.store import FILE_NAME, Store
-from sunfed.task import Workbench
 from sunfed_agent.serving.arrivals import Arrivals, Stamp
 from sunfed_agent.serving.calls import Calls
 from sunfed_agent.serving.child import Child, Crashed, Unavailable
@@ -37,10 +36,8 @@ class Watcher:
 
     def __init__(self, settings: "AgentSettings", note: Callable[[int, float], None]) -> None:
         self._name, self._state, self._settings = settings.name, Path(settings.state_dir), settings.serving
-        bench = Workbench(
-            task=settings.task, compute=settings.compute, seed=settings.seed, folder=str(self._state / "work")
-        )
-        self.child = Child(Orders(workbench=bench, blobs=str(self._state / "blobs")), self._settings.warm_s, note)
+        orders = Orders(workbench=settings.workbench(), blobs=str(self._state / "blobs"))
+        self.child = Child(orders, self._settings.warm_s, note)
         path = Path(self._settings.results or self._state / "predictions.csv")
         self._results = Results(path, self._settings.results_mb * 1e6)
         self._arrivals: Arrivals | None = None
