@@ -79,6 +79,11 @@ class Means:
         corrections = self.knowledge.corrections
         self.learn(corrections=corrections.changed(**{kind: getattr(corrections, kind).after(planned, metered)}))
 
+    def doubt_stock(self) -> None:
+        """Make a survey due, though not before there is energy for it."""
+        if (surveyed_s := self.knowledge.surveyed_s) is not None:
+            self.knowledge = self.knowledge.changed(surveyed_s=surveyed_s - SURVEY_S)
+
     def survey_is_due(self) -> bool:
         surveyed_s = self.knowledge.surveyed_s
         return surveyed_s is None or (self.now_s - surveyed_s >= SURVEY_S and self.margin().energy_j > 0)

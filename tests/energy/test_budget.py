@@ -5,11 +5,13 @@ from pathlib import Path
 import pytest
 
 from sunfed.errors import InputError
+from sunfed.profile import load_profile
 from sunfed.settings import validate
 from sunfed_agent.control import forecast
 from sunfed_agent.control.budget import UNLIMITED_J, Budget
 from sunfed_agent.control.settings import BudgetSettings
 from sunfed_agent.control.weather import KEPT_HOURS
+from sunfed_agent.means import Means, NodeSetup
 from sunfed_agent.power.sensor import Reading
 
 WH = HOUR = 3600
@@ -209,3 +211,14 @@ def test_a_users_rule_is_checked(tmp_path, monkeypatch):
     for name, message in {"number": "cannot be called", "bare": "Return a Margin", "absent": "define absent"}.items():
         with pytest.raises(InputError, match=message):
             lived(0, rule=f"odd_rules:{name}").margin(reading(1), 0)
+
+
+def test_a_restarted_agent_looks_at_its_data_again_but_not_on_a_low_battery():
+    setup = NodeSetup("pole", BudgetSettings(), load_profile("orin-nano"), print)
+    means = Means(setup, {"knowledge": {"surveyed_s": DAY}}, print)
+    means.observe(reading(240), DAY + 1, 0)
+    assert not means.survey_is_due()
+    means.doubt_stock()
+    assert means.survey_is_due()
+    means.observe(reading(40), DAY + 2, 0)
+    assert not means.survey_is_due()
