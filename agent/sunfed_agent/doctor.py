@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from datetime import datetime, timezone
 from pathlib import Path
 
+from sunfed.clock import EARLIEST_CREDIBLE_S
 from sunfed.errors import InputError
 from sunfed.link import CONNECT_S, BrokerSettings, Link
 from sunfed_agent.power.checks import Check, check_power
@@ -18,7 +19,6 @@ from sunfed_agent.provision import check_identity
 from sunfed_agent.settings import AgentSettings
 from sunfed_agent.suspend import Suspender
 
-EARLIEST_YEAR = 2025
 LEAST_FREE_GB = 1.0  # a few models, and their updates
 LEAST_VALID_DAYS = 366
 TORCH_S = 300.0
@@ -46,8 +46,8 @@ def examine(settings: AgentSettings, try_suspend: bool) -> Iterator[Check]:
 def check_clock(wall_s: float) -> Check:
     now = datetime.fromtimestamp(wall_s, timezone.utc).astimezone()
     shown = f"{now:%Y-%m-%d %H:%M %Z}"
-    if now.year < EARLIEST_YEAR:
-        remedy = "Run `sudo timedatectl set-ntp true` with the network up. Until then, logs and the first noon are off."
+    if wall_s < EARLIEST_CREDIBLE_S:
+        remedy = "Run `sudo timedatectl set-ntp true` with the network up. Until then, logs and awake_hours are off."
         return Check("clock", False, f"it reads {shown}, so it was never set", remedy)
     return Check("clock", True, shown)
 

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from sunfed import presence, words
+from sunfed.errors import Restart
 from sunfed.history import KEPT_DAYS, NODE_ROWS, WHOLE_ROWS, Inferred, Slept, Turn
 from sunfed.machine import Told
 from sunfed.radio import Radio
@@ -53,7 +54,8 @@ def serve(settings: AgentSettings, make_sensor: Callable[[float], Sensor]) -> No
     """Run until stopped. `make_sensor` is given the node's time at the start."""
     folder, profile, radio = Path(settings.state_dir), chosen_table(settings), Radio(**dict(settings.radio))
     service = Service(settings.name, folder, settings.broker, settings.workbench(), settings.shard)
-    suspender, budget = Suspender(folder, Path(settings.power.system_root)), settings.budget
+    suspender, behind_s = Suspender(folder, Path(settings.power.system_root)), service.clock.behind_local_s()
+    budget = settings.budget.on_clock(behind_s)
     if budget.suspend and (settings.power.source != "battery" or not suspender.available):
         budget = budget.changed(suspend=False)  # so that the reserve counts on no sleep
         if settings.power.source not in ("mains", "trace"):
@@ -75,11 +77,16 @@ def serve(settings: AgentSettings, make_sensor: Callable[[float], Sensor]) -> No
             if suspender.sleep(duration_s):
                 sensor.catch_up()
 
+        def running() -> bool:
+            if budget.awake_hours and service.clock.behind_local_s() != behind_s and not node.working.job:
+                raise Restart("Local time has changed, and budget.awake_hours with it")
+            return True
+
         service.sleep = sleep
         watcher.start()
         logger.info("Node %s, release %s, with %s costs for %s", settings.name, release, profile.source, profile.board)
         sensing = SensingNode(node, sensor, now_s, lambda: service.disk.fault)
-        service.run(Reporter(sensing, node, release, service.saved(), now_s), _log, lambda: True)
+        service.run(Reporter(sensing, node, release, service.saved(), now_s), _log, running)
 
 
 def _log(row: Record) -> None:

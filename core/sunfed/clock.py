@@ -6,6 +6,8 @@ from pathlib import Path
 from sunfed.records import Record
 from sunfed.units import DAY_S
 
+CLOCK = "@clock"  # the owner of the mark in a store
+
 # A longer gap is more likely a clock that was at 1970 when the mark was made.
 LONGEST_CREDIBLE_OUTAGE_S = 366 * DAY_S
 EARLIEST_CREDIBLE_S = 1735689600  # 2025
@@ -54,6 +56,10 @@ class Clock:
 
     def now_s(self) -> float:
         return _boot_s() + self._offset_s
+
+    def behind_local_s(self) -> float:
+        """How far the board's time zone has moved since the first start. Following it would shift the sun's record."""
+        return time.localtime().tm_gmtoff - self._zone_s
 
     def mark(self) -> Mark:
         boot_s = _boot_s()

@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 from typing import Any, Literal, NamedTuple
 
 from sunfed import words
-from sunfed.clock import Clock, Mark
+from sunfed.clock import CLOCK, Clock, Mark
 from sunfed.history import Turn
 from sunfed.messages import Status
 from sunfed.store import Store
@@ -21,6 +21,12 @@ NAMED = 5
 State = Literal["awake", "asleep", "silent", "refused", "revoked", "unheard", "stopped"]
 
 
+def last_mark(store: Store) -> Mark | None:
+    """The time of a service's latest commit."""
+    saved = store.load(CLOCK).get("mark")
+    return Mark.model_validate(saved) if saved else None
+
+
 class Timeline(NamedTuple):
     """Puts a store's times on the calendar. An emulated run has none, and counts days from its start."""
 
@@ -29,9 +35,9 @@ class Timeline(NamedTuple):
 
     @classmethod
     def of(cls, store: Store) -> "Timeline | None":
-        if not (saved := store.load("@clock").get("mark")):
+        if not (saved := last_mark(store)):
             return None
-        now = Clock(Mark.model_validate(saved)).mark()
+        now = Clock(saved).mark()
         return cls(now.now_s, now.wall_s - now.now_s)
 
     def stamp(self, at_s: float) -> str | float:

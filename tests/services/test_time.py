@@ -6,6 +6,7 @@ from sunfed import clock
 from sunfed.clock import Clock
 from sunfed.naps import Nap
 from sunfed.units import DAY_S, HOUR_S
+from sunfed_agent.control.settings import BudgetSettings
 
 NOON_S = 20_000 * DAY_S + 400 * DAY_S + 12 * HOUR_S
 
@@ -71,6 +72,21 @@ def test_a_first_start_in_1970_finds_the_time_of_day_too(board):
     running, board.error_s = Clock(None), 0
     assert running.catch_up()
     assert running.now_s() % DAY_S == board.true_s % DAY_S
+
+
+@pytest.mark.parametrize(("first_wall_s", "zone_h", "extra_h"), [(None, -8, 0), (30, 1, 0), (30, 5.5, 1)])
+def test_awake_hours_are_local_whatever_the_clock_and_zone_at_the_first_start(board, first_wall_s, zone_h, extra_h):
+    board.reboot(0, first_wall_s)
+    mark, board.error_s = Clock(None).mark(), 0
+    clock.time.localtime = lambda: SimpleNamespace(tm_gmtoff=zone_h * HOUR_S)
+    running = Clock(mark)
+    running.catch_up()
+    awake = BudgetSettings(awake_hours="22-06").on_clock(running.behind_local_s()).must_be_awake()
+    assert sum(awake) == 8 + extra_h
+    for _ in range(48):
+        board.true_s += HOUR_S / 2
+        if not 6 <= (board.true_s / HOUR_S + zone_h) % 24 < 22:
+            assert awake[int(running.now_s() // HOUR_S) % 24]
 
 
 def nap(*sleeps_s):

@@ -1,5 +1,6 @@
 """How much a node may spend. These settings are the node's own: nothing that it receives changes them."""
 
+import math
 import re
 from typing import Any, Literal
 
@@ -7,6 +8,7 @@ from pydantic import Field, field_validator
 
 from sunfed import plugins
 from sunfed.records import Amount, Record
+from sunfed.units import HOUR_S
 
 RULES = ("forecast", "threshold", "always", "stored", "mains", "never")
 _SPAN = re.compile(r"\s*(\d{1,2})(?::00)?\s*[-\u2013]\s*(\d{1,2})(?::00)?\s*")
@@ -21,7 +23,7 @@ class BudgetSettings(Record):
     suspend: bool = Field(True, description="Sleep when the battery would otherwise run out")
     suspend_w: float = Field(0.6, ge=0, le=1e4, description="What the whole node draws asleep; the default is assumed")
     awake_hours: tuple[str, ...] = Field(
-        (), max_length=24, description='Hours of the node\'s day in which it never sleeps, such as "06:00-20:00"'
+        (), max_length=24, description='Hours of local time in which it never sleeps, such as "06:00-20:00"'
     )
     window: Literal["noon", "any"] = Field("any", description="Offer at any time, or once a day at solar noon")
     pause_s: Amount = Field(10, description="With window `any`: the wait after a turn")
@@ -43,6 +45,12 @@ class BudgetSettings(Record):
         for span in value if isinstance(value, list | tuple) else [value]:
             _hours_of(span)
         return value
+
+    def on_clock(self, behind_s: float) -> "BudgetSettings":
+        """The same, for a node's clock that is this far behind local time. Part of an hour counts as all of it."""
+        shifts = math.floor(behind_s / HOUR_S), math.ceil(behind_s / HOUR_S)
+        hours = {(hour - shift) % 24 for span in self.awake_hours for hour in _hours_of(span) for shift in shifts}
+        return self.changed(awake_hours=tuple(f"{hour}-{hour + 1}" for hour in sorted(hours)))
 
     def must_be_awake(self) -> list[bool]:
         """For each hour of the day, whether sleep is ruled out."""

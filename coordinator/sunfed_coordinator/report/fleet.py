@@ -9,7 +9,7 @@ from sunfed import presence, staging, words
 from sunfed.history import Contribution, Hour, Round, Slept, Totals, Turn
 from sunfed.messages import COORDINATOR
 from sunfed.records import Record
-from sunfed.status import NodeView, Overview, Timeline, some
+from sunfed.status import NodeView, Overview, Timeline, last_mark, some
 from sunfed.store import Row, Store
 from sunfed.units import HOUR_S
 from sunfed_coordinator import orders
@@ -85,7 +85,7 @@ def _of_coordinator(store: Store, folder: Path) -> Overview:
     heard = {name: Heard.model_validate(row) for name, row in _rows(store, "heard/").items()}
     strangers, running = _rows(store, "stranger/"), presence.is_running(folder)
     # A coordinator that is down hears nobody, so its nodes are shown as it last knew them.
-    seen_s = timeline.now_s if running else store.load("@clock").get("mark", {}).get("now_s", timeline.now_s)
+    seen_s = mark.now_s if not running and (mark := last_mark(store)) else timeline.now_s
     nodes = []
     for name in sorted({*heard, *strangers, *_rows(store, "member/"), *standing.revoked}):
         node = NodeView(name, "unheard")
