@@ -21,3 +21,9 @@ def energy(energy_j: float) -> str:
     if energy_j >= WH_J:
         return f"{energy_j / WH_J:,.1f} Wh"
     return f"{energy_j:,.0f} J" if energy_j >= 100 else f"{energy_j:.3g} J"
+
+
+def cell(text: str) -> str:
+    """For a CSV file: a spreadsheet would run text that starts like a formula."""
+    text = text.replace("\0", "\\x00")  # Python 3.10's csv refuses it
+    return f"'{text}" if text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")) else text

@@ -8,6 +8,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from sunfed import words
 from sunfed.runtime.predictions import Prediction
 
 COLUMNS = ("time", *Prediction._fields, "model")
@@ -51,7 +52,6 @@ class Results:
 
 
 def _csv_line(row: tuple[Any, ...]) -> bytes:
-    """A leading quote keeps a spreadsheet from running a name as a formula."""
-    cells = (f"'{it}" if isinstance(it, str) and it.startswith(("=", "+", "-", "@", "\t", "\r")) else it for it in row)
+    cells = (words.cell(it) if isinstance(it, str) else it for it in row)
     csv.writer(text := io.StringIO()).writerow(cells)
     return text.getvalue().encode(errors="backslashreplace")

@@ -21,6 +21,7 @@ def command(
     import logging
 
     from sunfed.settings import read_toml, validate
+    from sunfed.words import printable
     from sunfed_agent import doctor
     from sunfed_agent.settings import AgentSettings
 
@@ -31,7 +32,7 @@ def command(
     for check in doctor.examine(settings, suspend):
         checks.append(check)
         if not as_json:
-            detail = "".join(filter(str.isprintable, check.detail))  # it may quote a device or a peer
+            detail = printable(check.detail)  # it may quote a device or a peer
             print(f"{'ok' if check.ok else 'FAIL':4}  {check.name:12}  {detail}", flush=True)
             if not check.ok:
                 print(f"{'':20}{check.remedy}", flush=True)

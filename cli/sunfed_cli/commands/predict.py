@@ -17,6 +17,7 @@ def command(
     """Classify samples with an exported model."""
     from sunfed.errors import InputError
     from sunfed.runtime.model import Model
+    from sunfed.words import printable
 
     first_fault, faults = "", 0
     for found in Model(model).stream(inputs):
@@ -26,12 +27,7 @@ def command(
             print(json.dumps(found._asdict()))
         elif found.label is not None:
             place = found.source if found.row is None else f"{found.source}:{found.row}"
-            print(_printable(place), _printable(found.label), f"{found.score:.3f}", sep="\t")
+            print(printable(place), printable(found.label), f"{found.score:.3f}", sep="\t")
     if faults:
         more = f". {faults - 1} more could not be read; --json lists them" if faults > 1 else ""
-        raise InputError(_printable(first_fault) + more)
-
-
-def _printable(text: str) -> str:
-    """Names of files and classes must not steer the terminal, or break a line in two."""
-    return text if text.isprintable() else repr(text)[1:-1]
+        raise InputError(printable(first_fault) + more)

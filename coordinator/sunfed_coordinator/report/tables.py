@@ -6,6 +6,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, TextIO
 
+from sunfed import words
 from sunfed.history import Hour, Inferred, Round, Slept, Totals, Turn
 from sunfed.jobs import Config
 from sunfed.messages import COORDINATOR
@@ -100,8 +101,4 @@ def write_rows(file: TextIO, rows: Iterable[dict[str, Any]]) -> None:
 def _cell(value: Any) -> Any:
     if isinstance(value, float):
         return f"{value:.8g}"
-    if not isinstance(value, str):
-        return value
-    text = value.replace("\0", "\\x00")  # Python 3.10's csv refuses it
-    # A spreadsheet would run text that starts like a formula.
-    return f"'{text}" if text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")) else text
+    return words.cell(value) if isinstance(value, str) else value
