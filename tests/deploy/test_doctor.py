@@ -111,6 +111,6 @@ def test_under_sudo_it_becomes_a_services_user_and_no_other(tmp_path, monkeypatc
     owner.become_owner(tmp_path)
     assert not calls
     monkeypatch.setattr(owner, "SERVICE_USERS", ("nobody",))
-    owner.become_owner(tmp_path)
+    owner.become_owner(tmp_path / "state" / "not made yet")
     assert [name for name, _ in calls] == ["initgroups", "setgid", "setuid"]
     assert dict(calls)["setuid"] == tmp_path.stat().st_uid
