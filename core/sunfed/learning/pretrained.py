@@ -16,7 +16,7 @@ from sunfed.learning.data import Design
 from sunfed.learning.tasks import PAPER_MODEL
 
 # Chosen on accuracy per joule. Other models take the size that they were trained at.
-IMAGE_PX = {"resnet18": 128, "vit_small_patch16_224": 160, "vit_small_patch14_dinov2": 168}
+IMAGE_PX = {"resnet18": 128, "vit_small_patch14_dinov2": 154}
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 _LAYOUT = f"Give a timm model's folder, with {CONFIG} and {WEIGHTS} as on huggingface.co/timm"
 

@@ -16,7 +16,7 @@ from sunfed.task import BUILT_IN, TaskSettings, Workbench
 
 MLP = "mlp"
 PAPER_MODEL = "resnet18.tv_in1k"
-FOLDER_MODEL = "vit_small_patch16_224.augreg_in21k"
+FOLDER_MODEL = "vit_small_patch14_dinov2.lvd142m"
 TEST_EVERY = 5  # one sample in five is held out
 URBAN_SEED = 11  # a draw of centroids on which the best possible classifier scores 0.91
 
