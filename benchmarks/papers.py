@@ -49,9 +49,7 @@ ENERGY_TABLE_3 = {
     "ideal": (91.5, 0.0, 100.0, 341),
     "all-nodes": (73.4, 58.7, 39.2, 356),
     "threshold-only": (80.8, 10.4, 57.6, 301),
-    "as_written:threshold_only": (80.8, 10.4, 57.6, 301),
     "pruning-only": (84.6, 4.3, 60.3, 238),
-    "as_written:pruning_only": (84.6, 4.3, 60.3, 238),
     "energy-adaptive": (87.2, 3.1, 64.8, 247),
     "sunfed": (),
 }

@@ -4,12 +4,14 @@ From this folder:  sunfed emulate energy-year --set budget.rule=my_budget:above_
 On a node, put  rule = "my_budget:above_a_level"  under [budget] in agent.toml.
 """
 
+from sunfed import plugins
 from sunfed.units import WH_J
 from sunfed_agent.control.budget import Margin
 from sunfed_agent.control.weather import Weather
 from sunfed_agent.power.sensor import Reading
 
 
+@plugins.budget()  # so that it can be named in `compare --methods` too
 def above_a_level(reading: Reading, weather: Weather, now_s: float) -> Margin:
     """Return the joules that learning may spend now. This is called for most events, so keep it quick."""
     solar_w, load_w = weather.day_means_w(now_s) or (0.0, 1.0)

@@ -30,7 +30,9 @@ class Row(NamedTuple):
     blackout_h: float
 
 
-def run(scenario: Scenario, folder: Path, progress: Callable[[float, None], None] = lambda *_: None) -> dict[str, Any]:
+def run(
+    scenario: Scenario, folder: Path, progress: Callable[[float, None], None] = lambda *_: None, report: bool = True
+) -> dict[str, Any]:
     """Write hours.csv and report.html into `folder`, and return the summary."""
     devices = build_devices(scenario)
     by_node, sections = {}, []
@@ -54,7 +56,8 @@ def run(scenario: Scenario, folder: Path, progress: Callable[[float, None], None
             if index < PLOTTED_NODES:
                 sections.append(Section(device.name, _figure(rows), "Days with sleep or a blackout", _down_days(rows)))
     facts = _summarise(scenario, devices, by_node)
-    write_sections(folder / "report.html", "sunfed energy report", describe(facts), caveats(facts), sections)
+    if report:
+        write_sections(folder / "report.html", "sunfed energy report", describe(facts), caveats(facts), sections)
     progress(1.0, None)
     return facts
 

@@ -75,11 +75,14 @@ class Fleet:
 
     def totals(self) -> Totals:
         return Totals(
-            cpu_s=time.process_time() - self._began_cpu_s,
+            cpu_s=self._cpu_s(),
             learning_energy_j=sum(device.supply.learning_j for device in self.devices),
             bytes_up=round(sum(device.wire.bytes_up for device in self.devices)),
             bytes_down=round(sum(device.wire.bytes_down for device in self.devices)),
         )
+
+    def _cpu_s(self) -> float:
+        return time.process_time() - self._began_cpu_s
 
     def _is_over(self) -> bool:
         """An emulated fleet gains no data, so a run that counts rounds also ends when its course comes to rest."""
@@ -108,6 +111,6 @@ class Fleet:
         for device in self.devices:
             device.supply.advance(self.clock.now_s)
         self._blobs.flush(in_use)
-        self.store.save(snapshot.OWNER, snapshot.KEY, Snapshot.of(self.devices, self.clock.now_s, self.totals().cpu_s))
+        self.store.save(snapshot.OWNER, snapshot.KEY, Snapshot.of(self.devices, self.clock.now_s, self._cpu_s()))
         self.store.commit()
         self._blobs.sweep(in_use)

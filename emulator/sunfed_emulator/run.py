@@ -37,16 +37,17 @@ def emulate(
 ) -> dict[str, Any]:
     """Run a scenario into `folder`, and return its summary. A run that the folder already holds goes on, or is done."""
     began_s, began_cpu_s, existed = time.perf_counter(), time.process_time(), folder.exists()
+    resumed = (folder / SETTINGS).exists()  # then the folder may have gained files of the user's
     with _claim(scenario, folder):
         if (folder / SUMMARY).exists():
             return json.loads((folder / SUMMARY).read_bytes())
         try:
             if scenario.task.name == "none":
-                facts = _energy_only(scenario, folder, progress)
+                facts = _energy_only(scenario, folder, progress, report)
             else:
                 facts = _learn(scenario, folder, progress, report)
         except InputError:
-            if not _has_learnt(folder):  # the corrected command should find --out as it was
+            if not (resumed or _has_learnt(folder)):  # the corrected command should find --out as it was
                 shutil.rmtree(folder, ignore_errors=True)
                 if existed:
                     folder.mkdir(exist_ok=True)
@@ -92,10 +93,10 @@ def _has_files(folder: Path) -> bool:
     return any(not path.name.startswith((LOCK, f".{SETTINGS}")) for path in folder.iterdir())
 
 
-def _energy_only(scenario: Scenario, folder: Path, progress: Progress) -> dict[str, Any]:
+def _energy_only(scenario: Scenario, folder: Path, progress: Progress, report: bool) -> dict[str, Any]:
     from sunfed_emulator import energy_only
 
-    return energy_only.run(scenario, folder, progress)
+    return energy_only.run(scenario, folder, progress, report)
 
 
 def _learn(scenario: Scenario, folder: Path, progress: Progress, report: bool) -> dict[str, Any]:

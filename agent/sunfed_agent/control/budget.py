@@ -83,7 +83,8 @@ class Budget:
         if rule == "stored":
             return Margin(stored_j, 0.0, "the battery is empty")
         if means_w := self._day_means_w(now_s):
-            return _above_threshold(stored_j, capacity_j, *means_w)
+            margin = _above_threshold(stored_j, capacity_j, *means_w)
+            return margin._replace(energy_j=UNLIMITED_J) if rule == "gate" and margin.energy_j > 0 else margin
         return Margin(0.0, reason="sun and load have not been measured yet")
 
     def stop_reason(self, reading: Reading, now_s: float, overspent_j: float) -> str:

@@ -10,7 +10,7 @@ from sunfed import plugins
 from sunfed.records import Amount, Record
 from sunfed.units import HOUR_S
 
-RULES = ("forecast", "threshold", "always", "stored", "mains", "never")
+RULES = ("forecast", "threshold", "gate", "always", "stored", "mains", "never")
 _SPAN = re.compile(r"\s*(\d{1,2})(?::00)?\s*[-\u2013]\s*(\d{1,2})(?::00)?\s*")
 
 

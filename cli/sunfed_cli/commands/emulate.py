@@ -12,7 +12,7 @@ from sunfed_cli.options import Overrides
 
 def command(
     scenario: Annotated[
-        str, typer.Argument(help="A TOML file, or demo, solar-cifar10, smart-city or energy-year.")
+        str, typer.Argument(help="A TOML file, or demo, solar-cifar10, solar-digits, smart-city or energy-year.")
     ] = "demo",
     out: Annotated[
         Path | None,

@@ -30,7 +30,7 @@ def open_task(workbench: Workbench) -> Task:
     if settings.name == "urban":
         return _urban(settings.samples)
     if settings.name == "cifar10" and settings.data is None:
-        return Cifar10Download(settings, Path(workbench.folder) / "cifar10")
+        return Cifar10Download(settings, Path.home() / ".cache" / "sunfed" / "cifar10")
     return Folder(settings) if settings.name in BUILT_IN else Own(settings)
 
 
