@@ -1,12 +1,18 @@
 import json
 import random
+import re
+import sys
 from contextlib import closing
+from pathlib import Path
+from types import ModuleType
 
 import pytest
 
 from power.fakes import capture, serve_modbus
+from sunfed_agent.power import devices, flow
 from sunfed_agent.power.devices import modbus, parse_device
 from sunfed_agent.power.devices.port import Port
+from sunfed_agent.power.settings import PowerSettings
 
 EPEVER = dict.fromkeys([*range(0x3100, 0x3108), *range(0x310C, 0x3113), 0x311A, 0x3200, 0x3201, 0x3312, 0x3313], 0)
 EPEVER |= {0x3102: 4464, 0x3103: 1, 0x3104: 2710, 0x3105: 2500, 0x310D: 45, 0x3110: 65536 - 550, 0x311A: 606}
@@ -111,3 +117,16 @@ def test_noise_gives_no_sample(pty, monkeypatch):
     with closing(Port(parse_device(f"renogy:{pty.path}"), 30)) as port:
         assert [port.poll(10 * turn) for turn in range(12)] == [None] * 12
         assert "no valid answer" in port.problem
+
+
+def test_the_manuals_own_controller_works_and_need_not_report_its_stage(pty, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs" / "power.md").read_text(encoding="utf-8")
+    driver, line = re.findall(r"```python\n(.*?)```", manual.partition("## Adding a charge controller")[2], re.DOTALL)
+    monkeypatch.setitem(sys.modules, f"{devices.__name__}.acme", module := ModuleType("acme"))
+    exec(driver, vars(module))
+    monkeypatch.setitem(devices.KINDS, *eval(f"{{{line}}}", vars(devices)).popitem())
+    serve_modbus(pty, 3, {0x200: 1320, 0x201: 65536 - 50, 0x202: 7, 0x203: 2})
+    settings = PowerSettings(source="battery", chemistry="lifepo4", battery_wh=256, controller=f"acme:{pty.path}")
+    sample = read(settings.controller)
+    assert sample.describe() == "13.20 V, -0.50 A, sun 7.0 W, charger float"
+    assert flow.battery_terminals(settings, settings.battery(), sample._replace(stage=None)) == (13.2, -0.5)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from sunfed_agent.power.chemistry import Pack
+from sunfed_agent.power.devices import KINDS, Device
 from sunfed_agent.power.devices.driver import Sample
 from sunfed_agent.power.settings import PowerSettings
 
@@ -53,7 +54,7 @@ def battery_terminals(settings: PowerSettings, pack: Pack, sample: Sample) -> tu
     volts, amps = sample.battery_v, sample.battery_a
     if settings.monitor and sample.stage is not None:
         raise UnusableError("power.monitor is a charge controller, which cannot see the load: name it power.controller")
-    if not settings.monitor and sample.stage is None:
+    if not settings.monitor and sample.stage is None and _may_be_a_monitor(settings.devices()["controller"]):
         raise UnusableError("power.controller is no charge controller: if it is a monitor, name it power.monitor")
     if volts is None or amps is None:
         raise UnusableError(sample.fault or "the battery's voltage or current is not reported")
@@ -62,6 +63,10 @@ def battery_terminals(settings: PowerSettings, pack: Pack, sample: Sample) -> tu
     if abs(amps) > MOST_C_RATE * pack.capacity_ah:
         raise UnusableError(f"{amps:.0f} A does not fit a battery of {pack.capacity_wh:g} Wh: check the shunt's value")
     return volts, amps
+
+
+def _may_be_a_monitor(device: Device) -> bool:
+    return "monitor" in KINDS[device.kind].roles
 
 
 def work_out(settings: PowerSettings, pack: Pack, sample: Sample, sun_w: float | None, board_w: float | None) -> Flow:
