@@ -1,6 +1,7 @@
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from cryptography import x509
@@ -45,6 +46,12 @@ def test_a_nodes_folder_works_wherever_it_is_put(fleet, tmp_path):
     assert (settings.name, settings.power.source, settings.state_dir) == ("north", "mains", str(moved / "state"))
     assert settings.broker.tls.key_file == str(moved / "node.key")
     assert load(CoordinatorSettings, fleet.config).state_dir == str(fleet.folder / "state")
+
+
+def test_a_board_does_not_need_the_coordinators_own_selector(fleet, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    fleet.config.write_text(f'method = "my_selector:take_turns"\n{fleet.config.read_text()}')
+    assert read_toml(fleet.enroll("east", {}, print) / "agent.toml")["method"] == "eca-fl"
 
 
 def test_a_node_without_a_stated_power_source_does_not_start(fleet, sunfed):

@@ -10,10 +10,11 @@ import tomli_w
 from filelock import FileLock
 from pydantic import TypeAdapter, ValidationError
 
-from sunfed import keys
+from sunfed import keys, plugins
 from sunfed.blobs import write_atomically
 from sunfed.errors import InputError
 from sunfed.messages import COORDINATOR
+from sunfed.methods import PRESETS
 from sunfed.records import Name
 from sunfed.settings import Table, merge, read_toml, validate
 from sunfed_coordinator import orders
@@ -132,8 +133,12 @@ class Fleet:
 
     def _node_settings(self, name: str, roll: Roll) -> Table:
         shared = {key: value for key, value in read_toml(self.config).items() if key in ("method", "seed", "task")}
-        task = validate(CoordinatorSettings, shared, self.config).task
-        if task.data or task.name == "folder":
+        settings = validate(CoordinatorSettings, shared, self.config)
+        if settings.method not in PRESETS:
+            choice, like = plugins.role(settings.method, PRESETS)
+            if choice == "selection":  # it runs on the coordinator, so no board should need its module
+                shared["method"] = like
+        if settings.task.data or settings.task.name == "folder":
             shared["task"]["data"] = "data"  # the coordinator's folder is for testing, and is not on the board
         return {"name": name, "state_dir": "state", **shared, "broker": _link(roll, keys.CERT_FILE, keys.KEY_FILE)}
 
