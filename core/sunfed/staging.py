@@ -1,5 +1,6 @@
 """Figures of the staged course that planner, worker and coordinator must agree on."""
 
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -20,10 +21,11 @@ def tuning_samples(samples: int) -> int:
 
 
 def lookalikes(classes: Iterable[str]) -> list[str]:
-    """Warn of each group of names that differ only in case, spaces, hyphens or underscores."""
+    """Warn of each group of names that differ only in case, spaces, hyphens, underscores or the coding of accents."""
     groups = defaultdict(list)
     for name in sorted(classes):
-        groups[" ".join(name.casefold().replace("_", " ").replace("-", " ").split())].append(repr(name))
+        plain = unicodedata.normalize("NFKC", name).casefold()  # macOS writes an accent as a character of its own
+        groups[" ".join(plain.replace("_", " ").replace("-", " ").split())].append(repr(name))
     return [
         f"{' and '.join(names)} count as different classes; rename the folders if they are one"
         for names in groups.values()

@@ -9,14 +9,17 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from sunfed import tensors
+from sunfed import head, staging, tensors
 from sunfed.blobs import Blobs
-from sunfed.jobs import Card, Gather, Held, Size, Stock, Survey
+from sunfed.errors import InputError
+from sunfed.jobs import Card, Check, Descend, Gather, Held, Size, Stock, Survey
+from sunfed.learning.data import Arrays
 from sunfed.learning.images import decode
 from sunfed.learning.ledger import VALIDATION
 from sunfed.learning.trainer import Trainer
 from sunfed.moments import Moments
 from sunfed.task import ComputeSettings, TaskSettings, Workbench
+from sunfed_coordinator.learning.head_steps import trainable
 
 CARD = Card(task="folder", architecture="colour", taps=True, features=3, sizes=(Size(prune=0, macs=1, values=1),))
 BACKBONE = Held(model="a" * 64, blob="b" * 64)
@@ -62,6 +65,20 @@ class Site:
         worked = self.trainer().run(job, None, stop)
         self.stock = worked.stock
         return worked.update and Moments.unpack(tensors.decode(self.blobs.read(worked.update.digest)), 3)
+
+    def head(self):
+        linear = {head.WEIGHT: np.zeros((1, 3), "f4"), head.BIAS: np.zeros(1, "f4")}
+        blob = self.blobs.put(tensors.encode(trainable(linear, 0) | {tensors.CLASSES: tensors.pack_names(["fox"])}))
+        return Held(model=blob.digest, blob=blob.digest)
+
+    def descend(self, backbone):
+        fields = {"generation": backbone.model, "head": self.head().blob, "int8": False, "seed": 0, "residual": None}
+        return self.trainer().run(Descend(card=CARD, stock=self.stock, **fields)).samples
+
+    def check(self, *backbones):
+        models = tuple((backbone, self.head()) for backbone in backbones)
+        job = Check(card=CARD, models=models, stock=self.survey(), max_samples=self.stock.unseen_held_out, ranges=False)
+        return self.trainer().run(job).samples
 
     def splits(self):
         shop = self.trainer().shop
@@ -135,6 +152,54 @@ def test_a_change_of_generation_or_damaged_statistics_expose_no_new_sample(site)
     site.add("fox", 2)
     again = site.gather(backbone=RETUNED)
     assert grown > 160 and again.counts.sum() == grown
+
+
+@pytest.mark.parametrize("rows", [70, 105])
+def test_a_cache_too_small_for_two_generations_keeps_the_one_that_is_learning(tmp_path, rows):
+    site = Site(tmp_path, cache_mb=(rows * 14 + 8) / 1e6)
+    site.add("fox", 100)
+    site.gather(), site.check(BACKBONE), site.gather(backbone=TUNED)
+    assert [site.check(TUNED, BACKBONE) for _ in range(2)] == [20, 20]
+    assert site.descend(TUNED) == min(rows, 80) and not site.survey().backlog
+    site.gather()  # the new generation lost
+    assert site.descend(BACKBONE) == min(rows, 80) and not site.stock.backlog
+
+
+def test_lost_features_are_computed_again_within_the_budget(site, tmp_path):
+    site.add("fox", 100)
+    site.gather()
+    statistics = site.stock.books[0].statistics
+    shutil.rmtree(tmp_path / "work")
+    assert site.survey().backlog == site.stock.unseen == 80
+    site.gather(max_samples=50)
+    assert site.passes == 130 and site.stock.backlog == 30
+    site.gather()
+    assert site.descend(BACKBONE) == 80 and site.stock.books[0].statistics == statistics
+
+
+def test_a_sample_that_is_moved_while_a_job_reads_it_keeps_its_split(site):
+    site.add("fox", 100)
+    before, warm = site.splits(), site.trainer()
+    site.stock = warm.run(Survey(stock=site.stock, held_out=(0.1, 0.1), features=3))
+    (site.train / "fox").rename(site.train / "vixen")
+    site.stock = warm.run(Gather(card=CARD, backbone=BACKBONE, stock=site.stock, max_samples=100)).stock
+    assert site.stock.samples == 0
+    site.add("vixen", 300)
+    after = site.splits()
+    assert all(after[path.replace(f"{os.sep}fox{os.sep}", f"{os.sep}vixen{os.sep}")] == before[path] for path in before)
+
+
+@pytest.mark.parametrize(
+    ("classes", "words"),
+    [(["caf\udce9"], "UTF-8"), ([""], "1 to 255"), (["crane"] * 2, "2 classes"), (map(str, range(10_001)), "10000")],
+)
+def test_classes_that_cannot_travel_by_name_are_refused(classes, words):
+    with pytest.raises(InputError, match=words):
+        Arrays(list(classes), np.zeros(1, int), np.zeros((1, 1)))
+
+
+def test_an_accent_in_two_codings_is_flagged():
+    assert len(staging.lookalikes(["h\u00e9ron", "he\u0301ron", "heron"])) == 1
 
 
 def test_splits_stay_as_the_folder_grows_and_files_move(site):

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -46,11 +47,8 @@ class FeatureCache:
         return widen(features)
 
     def add(self, keys: np.ndarray, features: np.ndarray) -> None:
-        """Keep as many as fit. Other generations give way first."""
-        row_bytes = KEY_BYTES + 2 * self._width
-        if self._room_bytes() < len(keys) * row_bytes:
-            keep_generations(self._root, {self._folder.name})
-        if (count := min(len(keys), int(self._room_bytes() // row_bytes))) <= 0:
+        """Keep as many as fit."""
+        if not (count := min(len(keys), self._room(self._root.glob("*/*")))):
             return
         path = self._folder / f"{max((int(path.name) for path in self._segments), default=0) + 1:08}"
         try:
@@ -59,6 +57,15 @@ class FeatureCache:
             self._segments[path] = keys[:count].copy()
         except OSError as error:
             log.warning("Features are not cached, so they will be computed again: %s", error)
+
+    def make_room(self, samples: int) -> None:
+        """Delete the other generations, unless this many more samples fit beside them."""
+        if self._room(self._root.glob("*/*")) < samples:
+            keep_generations(self._root, {self._folder.name})
+
+    def fillable(self, keys: np.ndarray) -> np.ndarray:
+        """Return the positions of the keys that are missing, as far as they would fit after `make_room`."""
+        return np.flatnonzero(~self.has(keys))[: self._room(self._segments)]
 
     def prune(self, live: np.ndarray) -> None:
         """Delete the segments that hold none of these keys."""
@@ -69,8 +76,9 @@ class FeatureCache:
     def _keys(self) -> np.ndarray:
         return np.concatenate([np.zeros(0, np.uint64), *self._segments.values()])
 
-    def _room_bytes(self) -> float:
-        return self._limit_bytes - len(HEADER) - sum(path.stat().st_size for path in self._root.glob("*/*"))
+    def _room(self, beside: Iterable[Path]) -> int:
+        room_bytes = self._limit_bytes - len(HEADER) - sum(path.stat().st_size for path in beside)
+        return max(0, int(room_bytes // (KEY_BYTES + 2 * self._width)))
 
 
 def widen(features: np.ndarray) -> np.ndarray:

@@ -2,10 +2,14 @@
 
 import hashlib
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
+
+from sunfed.errors import InputError
+from sunfed.records import MAX_CLASSES
 
 Split = Literal["train", "test"]
 # A matrix of float32 features, or uint8 images (height, width, 3) whose sizes may differ.
@@ -22,7 +26,7 @@ class Dataset(ABC):
     """A *row* is a sample's position; its label is a position in `classes`."""
 
     def __init__(self, classes: Sequence[str], labels: np.ndarray) -> None:
-        self.classes = tuple(classes)
+        self.classes = _checked(tuple(classes))
         self.labels = labels
         self._stamps = np.zeros(len(labels), np.uint64)
 
@@ -83,6 +87,22 @@ class Task(ABC):
 
     def has(self, split: Split) -> bool:
         return True
+
+
+def _checked(classes: tuple[str, ...]) -> tuple[str, ...]:
+    """Classes travel by name, so a name that cannot would fail only after the work is done."""
+    if len(classes) > MAX_CLASSES:
+        raise InputError(f"task.data has {len(classes)} classes, and the most is {MAX_CLASSES}. Merge or remove some")
+    for name, count in Counter(classes).items():
+        if count > 1:
+            raise InputError(f"task.data has {count} classes named {name!r}. Give each its own name, or merge them")
+        if not 0 < len(name) < 256 or name != name.encode(errors="replace").decode():
+            raise InputError(f"task.data has a class named {name!r}. Rename it, in 1 to 255 characters of UTF-8")
+    return classes
+
+
+def first_of_each_class(labels: np.ndarray, count: int | None) -> np.ndarray:
+    return np.flatnonzero(ranks_in_class(labels) < (count or len(labels)))
 
 
 def ranks_in_class(labels: np.ndarray) -> np.ndarray:

@@ -75,8 +75,11 @@ class Ledger(NamedTuple):
         return Ledger(*(np.concatenate([old[absent], column]) for old, column in zip(self, present, strict=True)))
 
     def without(self, keys: np.ndarray) -> "Ledger":
-        """Mark samples as unreadable, until their files change."""
-        return self._replace(keys=np.where(np.isin(self.keys, keys), np.uint64(UNREADABLE), self.keys))
+        """Mark samples as unreadable, until their files change. One that was only moved must still find its split."""
+        gone = np.isin(self.keys, keys)
+        marked = self._replace(keys=np.where(gone, np.uint64(UNREADABLE), self.keys))
+        absent = self._replace(stamps=~self.stamps)
+        return Ledger(*(np.concatenate([column, old[gone]]) for column, old in zip(marked, absent, strict=True)))
 
 
 def find(known: np.ndarray, wanted: np.ndarray) -> np.ndarray:

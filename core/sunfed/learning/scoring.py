@@ -28,7 +28,8 @@ def check(shop: Workshop, job: Check, shard: Shard | None, stop: Stop | None) ->
     backbones = list(dict.fromkeys(parts[0] for parts in job.models))
     sources = [shop.features(job.card, backbone, shard) for backbone in backbones]
     # Classes take turns, so that a short budget still reaches each of them.
-    unknown = np.flatnonzero(~np.all([source.is_cached(samples.keys) for source in sources], axis=0))
+    # The budget is for the candidate's generation: the other's features may have had to give way to it.
+    unknown = np.flatnonzero(~sources[0].is_cached(samples.keys))
     turns = np.argsort(ranks_in_class(samples.labels[unknown]), kind="stable")
     affordable = job.max_samples if job.card.has_generations else job.max_samples // len(sources)
     samples = samples.where(np.setdiff1d(np.arange(len(samples.rows)), unknown[turns[affordable:]]))

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from sunfed.errors import InputError
-from sunfed.learning.data import ranks_in_class
+from sunfed.learning.data import first_of_each_class
 from sunfed.learning.images import ImageFolder, ImageReader, class_folders
 from sunfed.learning.partition import partition
 from sunfed.records import Record
@@ -24,7 +24,7 @@ def split(task: TaskSettings, nodes: int, seed: int, out: Path) -> Iterator[tupl
         raise InputError(f"{out} already holds files. Give --out a new or empty folder.")
     root = Path(task.data or "")
     train = ImageFolder(root / "train", ImageReader())
-    rows = np.flatnonzero(ranks_in_class(train.labels) < (task.per_class or len(train.labels)))
+    rows = first_of_each_class(train.labels, task.per_class)
     shards = [rows[at] for at in partition(train.labels[rows], nodes, task, seed)]
     shares = {f"node-{index:0{len(str(nodes))}}": (train, shard) for index, shard in enumerate(shards, 1)}
     if class_folders(root / "test"):

@@ -10,9 +10,9 @@ from sunfed.deltas import make_update
 from sunfed.errors import InputError, PeerError
 from sunfed.jobs import Book, Descend, Gather, Stock, Survey, Worked
 from sunfed.learning import head_gradient
-from sunfed.learning.cache import keep_generations
+from sunfed.learning.cache import FeatureCache, keep_generations
 from sunfed.learning.features import Features
-from sunfed.learning.ledger import Ledger
+from sunfed.learning.ledger import Ledger, Samples
 from sunfed.learning.releases import NEVER, Change, Releases, next_change
 from sunfed.learning.schedule import Stop
 from sunfed.learning.workshop import Workshop
@@ -61,15 +61,16 @@ def restock(
     if not width:
         return stock
     change = first = next_change(Releases(), training, classes, lambda keys: np.zeros(len(keys), bool), math.inf)
-    unseen_held_out = len(held_out.rows)
+    unseen_held_out, lost = len(held_out.rows), 0
     if books:
-        cache = shop.cache(shard, books[0].generation, width)
-        change = next_change(_releases(shop, books[0]), training, classes, cache.has, math.inf)
+        cache, releases = shop.cache(shard, books[0].generation, width), _releases(shop, books[0])
+        change = next_change(releases, training, classes, cache.has, math.inf)
+        lost = len(_lost(cache, releases, training, classes).rows)
         unseen_held_out -= int(cache.has(held_out.keys).sum())
     return stock.changed(
         releasable=first.size,
-        backlog=change.size,
-        unseen=change.unseen,
+        backlog=change.size + lost,
+        unseen=change.unseen + lost,
         unseen_held_out=unseen_held_out,
         held_back=change.held_back,
     )
@@ -83,9 +84,9 @@ def gather(shop: Workshop, job: Gather, shard: Shard | None, stop: Stop | None) 
     features, releases = shop.features(job.card, job.backbone, shard), _releases(shop, book)
     classes, released = shop.dataset("train").classes, 0
     if features.cache:
-        features.cache.prune(
-            np.concatenate([shop.samples(shard, ledger).keys, releases.keys[releases.removed == NEVER]])
-        )
+        keys = shop.samples(shard, ledger).keys
+        features.cache.prune(np.concatenate([keys, releases.keys[releases.removed == NEVER]]))
+        features.cache.make_room(int((~features.is_cached(keys)).sum()))
     while True:
         allowed = 0 if features.stopped else max(0, job.max_samples - features.computed)
         change = next_change(releases, shop.samples(shard, ledger).training(), classes, features.is_cached, allowed)
@@ -98,6 +99,13 @@ def gather(shop: Workshop, job: Gather, shard: Shard | None, stop: Stop | None) 
             book = book.changed(releases=shop.write(change.after.pack()).digest, statistics=statistics)
             break
         # What was computed is cached, so plan again around what could not be read or finished.
+        ledger = forget_unreadable(shop, ledger, features)
+    if features.cache and not features.stopped:
+        lost = _lost(features.cache, _releases(shop, book), shop.samples(shard, ledger).training(), classes)
+        affordable = lost.where(np.arange(len(lost.rows)) < job.max_samples - features.computed)
+        for at, _ in features.slabs(affordable, stop):
+            if not features.is_cached(affordable.keys[at]).all():  # the disk takes no more
+                break
         ledger = forget_unreadable(shop, ledger, features)
     stock = restock(shop, shard, ledger, (book, *others), width)
     # With nothing new, the coordinator was asking for statistics that it lacks, unless work was left undone.
@@ -148,6 +156,12 @@ def _summed(moments: Moments, change: Change, features: Features, stop: Stop | N
                 moments.add(Moments.of(values, samples.labels[at], change.after.classes), sign)
             done += len(at)
     return done == len(change.add.rows) + len(change.remove.rows)
+
+
+def _lost(cache: FeatureCache, releases: Releases, training: Samples, classes: tuple[str, ...]) -> Samples:
+    """Released samples whose features must be computed again, since the head trains on the cache alone."""
+    covered = training.where(releases.covers(training, classes))
+    return covered.where(cache.fillable(covered.keys))
 
 
 def _opened(shop: Workshop, books: tuple[Book, ...], generation: str) -> Book:

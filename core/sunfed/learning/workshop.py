@@ -10,7 +10,7 @@ from sunfed import head, tensors
 from sunfed.blobs import Blobs
 from sunfed.jobs import Card, Held
 from sunfed.learning.cache import FeatureCache
-from sunfed.learning.data import Dataset, Split, Task, ranks_in_class
+from sunfed.learning.data import Dataset, Split, Task, first_of_each_class
 from sunfed.learning.features import Features
 from sunfed.learning.ledger import Ledger, Samples
 from sunfed.learning.partition import partition
@@ -61,7 +61,7 @@ class Workshop:
         if shard is not None and shard.of in self._shards:
             return self._shards[shard.of][shard.index]
         settings, labels = self.bench.task, self.dataset("train").labels
-        rows = np.flatnonzero(ranks_in_class(labels) < (settings.per_class or len(labels)))
+        rows = first_of_each_class(labels, settings.per_class)
         if shard is None:
             return rows
         self._shards[shard.of] = [rows[at] for at in partition(labels[rows], shard.of, settings, self.bench.seed)]
