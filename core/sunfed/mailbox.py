@@ -20,6 +20,7 @@ TOTAL_BYTES = 64 << 20
 class _Pile:
     payloads: deque[bytes] = field(default_factory=deque)
     size_bytes: int = 0
+    overflowed: bool = False
 
 
 class Mailbox:
@@ -46,7 +47,9 @@ class Mailbox:
                 pile.size_bytes += len(payload)
                 self._size_bytes += len(payload)
                 return len(pile.payloads) == 1
-        logger.warning("%s sends more than %d messages a second, so some are dropped", peer, RATE_PER_S)
+        if not pile.overflowed:
+            pile.overflowed = True
+            logger.warning("%s sends more than %d messages a second, so some are dropped", peer, RATE_PER_S)
         return False
 
     def ready_at_s(self, now_s: float) -> float:
