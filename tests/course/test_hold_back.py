@@ -5,8 +5,13 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from sunfed.blobs import Blobs
+from sunfed.jobs import Config, Create, Train
 from sunfed.learning.ledger import Samples
 from sunfed.learning.releases import NEVER, Releases, next_change
+from sunfed.learning.trainer import Trainer
+from sunfed.methods import Recipe
+from sunfed.task import TaskSettings, Workbench
 
 CLASSES = ("fox", "deer", "owl")
 
@@ -99,3 +104,12 @@ def test_any_two_uploads_differ_by_many_samples_or_none_and_no_sample_counts_twi
     for one, other in itertools.combinations(uploads, 2):
         by_class = Counter(label for _, label in one ^ other)
         assert not by_class or (by_class.total() >= 64 and min(by_class.values()) >= 16)
+
+
+@pytest.mark.parametrize("samples", [15, 16])
+def test_an_update_over_a_few_samples_stays_on_the_node(tmp_path, samples):
+    trainer, recipe = Trainer(Workbench(task=TaskSettings(), folder=str(tmp_path)), Blobs(tmp_path)), Recipe()
+    first = trainer.run(Create(recipe=recipe))
+    fields = {"config": Config(epochs=1, batch=16), "recipe": recipe, "seed": 0, "residual": None}
+    worked = trainer.run(Train(card=first.card, weights=first.weights.digest, max_samples=samples, **fields))
+    assert (worked.update is not None) == (samples == 16)

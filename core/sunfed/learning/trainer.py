@@ -29,6 +29,7 @@ from sunfed.learning.data import Split
 from sunfed.learning.schedule import Outcome, Stop
 from sunfed.learning.tasks import MLP
 from sunfed.learning.workshop import Workshop
+from sunfed.staging import MIN_CLASS_SAMPLES
 from sunfed.task import Shard, Workbench
 
 SPLITS: tuple[Split, ...] = ("train", "test")
@@ -118,6 +119,8 @@ class Trainer:
 
     def _worked(self, item: small.Item, outcome: Outcome) -> Worked:
         shop, job, (after, kept, samples) = self.shop, item.job, outcome
+        if samples < MIN_CLASS_SAMPLES:  # files went after the offer, or it was stopped at once
+            return Worked(update=None, samples=samples)
         owed = shop.read(job.residual) if job.residual else {}
         update, residual = make_update(item.model, after, kept, job.config.int8, owed)
         return Worked(
