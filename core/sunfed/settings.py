@@ -1,6 +1,7 @@
 """Reads TOML settings and `--set` overrides, and explains what is wrong with them."""
 
 import difflib
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args
@@ -19,7 +20,8 @@ def locate(value: str, info: ValidationInfo) -> str:
     """Make a path absolute: from its file's folder if the file gave it, else from the working directory."""
     context = info.context or {}
     typed = any(value == given or (isinstance(given, list) and value in given) for given in context.get("typed", ()))
-    return str((Path() if typed else context.get("folder", Path())).joinpath(Path(value).expanduser()).absolute())
+    expanded = os.path.expanduser(value)  # noqa: PTH111 - Path's own raises for a user that it does not know
+    return str((Path() if typed else context.get("folder", Path())).joinpath(expanded).absolute())
 
 
 def _locate_unless_named(value: str, info: ValidationInfo) -> str:

@@ -34,6 +34,7 @@ def refusal(capsys, monkeypatch, tmp_path):
         ("method=best", ["method = 'best'", "energy-adaptive"]),
         ("method=absent:rule", ["absent:rule", "PYTHONPATH"]),
         ("task.data=nowhere", ["task.data", "nowhere", "train/<class>/"]),
+        ("task.data=~images", ["task.data", "~images", "no folder"]),
         ("solar.trace=absent.csv", ["absent.csv"]),
         ("fleet.profile=toaster", ["toaster", "orin-nano"]),
         ("fleet.nodes=500", ["100 nodes", "transport=memory"]),
