@@ -39,6 +39,9 @@ class Call(NamedTuple):
         if self.lacking:
             names = ", ".join(name[:80] for name in sorted(self.lacking)[:5]) + ", ..." * (len(self.lacking) > 5)
             return f"waiting for a node that can work and that holds: {names}"
+        if self.work == "statistics" and not self.offers:
+            least, in_class = staging.MIN_UPLOAD_SAMPLES, staging.MIN_CLASS_SAMPLES
+            return f"waiting for a node with {least} training samples to report, in classes of {in_class} or more"
         return f"none of the {offers} nodes that offered was eligible"
 
 
@@ -66,7 +69,10 @@ class Course(NamedTuple):
             return Call("train", offers, set())
         if self.card.has_generations and progress.stage != "train":
             owing = {node: offer for node, offer in offers.items() if self._owes_statistics(node, offer)}
-            if able_to(owing, "statistics") or not progress.head:
+            if not progress.head:  # a new generation gets none until it has every class of the adopted one
+                served = self.roster.classes.keys() & (progress.adopted.weights.classes if progress.adopted else ())
+                return Call("statistics", owing, served - self._classes(self.roster.members))
+            if able_to(owing, "statistics"):
                 return Call("statistics", owing, set())
             # Training the head would be wasted while a node has yet to bring its first statistics of a new class.
             newcomers = (self.roster.holdings[node].classes for node in owing if not self.holds(node))

@@ -21,7 +21,7 @@ def summarise(fleet: Fleet) -> dict[str, Any]:
     node_time_s = len(devices) * fleet.clock.now_s
     blackout_ratio = sum(device.supply.off_s for device in devices) / node_time_s
     score, by_node = rounds[-1].score if rounds else None, _by_node(fleet)
-    reached = (round_.number for round_ in rounds if (round_.accuracy or 0) >= scenario.target_accuracy)
+    reached = (round_.number for round_ in rounds if (_accuracy(round_) or 0) >= scenario.target_accuracy)
     return {
         "method": scenario.method,
         "task": scenario.task.name,
@@ -108,4 +108,5 @@ def caveats(facts: dict[str, Any]) -> list[str]:
         f"Joules are emulated, from the {facts['profile_source']} cost table for {facts['profile']}.",
         f"fleet.work_scale is {scale:,.10g}: {scaled}.",
         *facts["solar_notes"],
+        *([] if facts["model"] else ["No model was learnt. rounds.csv and turns.csv say what the fleet waited for."]),
     ]

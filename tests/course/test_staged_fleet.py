@@ -9,9 +9,15 @@ import tiny_models
 from sunfed.history import Round
 from sunfed.learning import small, tasks
 from sunfed.learning.data import Arrays
+from sunfed.messages import COORDINATOR
 from sunfed.store import Store
+from sunfed_coordinator.adopted import load_state
+from sunfed_coordinator.course import Course
+from sunfed_coordinator.roster import Roster
+from sunfed_coordinator.trial import Trial
 from sunfed_emulator.run import emulate
 from sunfed_emulator.scenario import load_scenario
+from sunfed_emulator.summary import caveats
 
 QUICK = ["fleet.start_charge=1", "solar.cloudiness=0", "solar.start=06-01"]
 
@@ -112,3 +118,24 @@ def test_a_small_allowance_is_kept(tmp_path):
     )
     assert 1e6 < facts["bytes_up"] + facts["bytes_down"] < 8e6  # the rest is kept for keep-alive
     assert "left to use" in (tmp_path / "run" / "turns.csv").read_text()
+
+
+def test_a_fleet_with_too_few_samples_says_what_it_waits_for(tmp_path, pretend_pretrained):
+    pretend_pretrained([30] * 6)
+    facts, rounds = run_without_tuning(tmp_path / "run", "days=2")
+    assert "64 training samples" in rounds[-1].record.note and "No model was learnt" in caveats(facts)[-1]
+
+
+def test_a_fleet_with_one_class_comes_to_rest(tmp_path, pretend_pretrained):
+    pretend_pretrained([450])
+    facts, rounds = run_without_tuning(tmp_path / "run", "days=1", "course.patience=1")
+    assert facts["accuracy"] == 1 and "stopped improving" in rounds[-1].record.note
+
+
+def test_a_new_generation_names_the_classes_that_it_waits_for(tmp_path, pretend_pretrained):
+    pretend_pretrained([100] * 6)
+    run_without_tuning(tmp_path / "run", "rounds=1")
+    state, roster = load_state(tmp_path / "run"), Roster(Store(tmp_path / "run").load(COORDINATOR), lambda _: None)
+    roster.holdings["node-1"] = roster.holdings["node-1"].changed(counted=())
+    course = Course(Trial(), state.created.card, state.progress.changed(head=None), roster)
+    assert course.call({}).shortfall(0).endswith("holds: c0, c1")
