@@ -48,7 +48,8 @@ class Means:
         self.budget = Budget(setup.budget, tallies)
         self.allowance = Allowance(setup.budget.monthly_mb * 1e6, Traffic.model_validate(saved.get("traffic", {})))
         self.reading, self.now_s = Reading(None, None, None, None), 0.0
-        self._know(Knowledge.model_validate(saved.get("knowledge", {})))
+        self.knowledge: Knowledge = Knowledge.model_validate(saved.get("knowledge", {}))
+        self._know(self.knowledge)
 
     def observe(self, reading: Reading, now_s: float, work_w: float) -> None:
         self.reading, self.now_s = reading, now_s

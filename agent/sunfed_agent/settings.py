@@ -20,7 +20,9 @@ class AgentSettings(WithMethod):
     name: Name = Field(description="The node's name, as on its certificate")
     seed: int = Field(0, ge=0, lt=1 << 32, description="Deals shards, so nodes that share a dataset need the same")
     state_dir: Location = Field("state", validate_default=True, description="Holds the store and the models")
-    profile: NameOrLocation = Field("orin-nano", description="The cost table: a bundled name or a file")
+    profile: NameOrLocation = Field(
+        "orin-nano", description="The cost table, by name or file; unset, the one that `sunfed profile` made"
+    )
     power: PowerSettings
     solar: dict[str, Any] = Field({}, description="With `power.source = 'trace'`: the keys of `[solar]`")
     budget: BudgetSettings = BudgetSettings()

@@ -43,7 +43,7 @@ class Moments:
         return cls(classes, counts, arrays["sums"].astype(np.float64), arrays["products"].astype(np.float64))
 
     def pack(self, dtype: type = np.float32) -> Tensors:
-        values = {"sums": self.sums.astype(dtype), "products": self.products.astype(dtype)}
+        values: Tensors = {"sums": self.sums.astype(dtype), "products": self.products.astype(dtype)}
         return values | {CLASSES: pack_names(self.classes), "counts": self.counts.astype(np.int64)}
 
     def add(self, other: "Moments", sign: int = 1) -> None:

@@ -17,7 +17,7 @@ def write(blobs: Blobs, arrays: Tensors) -> str:
 
 def publish(blobs: Blobs, exact: Tensors, before: Version | None = None, int8: bool = False) -> Version:
     """With `int8` the published model is only near `exact`, and the next patch makes up the difference."""
-    published, patches = exact, ()
+    published, patches = exact, tuple[Patch, ...]()
     if before:
         old = read(blobs, before.whole.digest)
         patch = deltas.make_patch(old, exact, int8)

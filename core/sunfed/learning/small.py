@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import pairwise
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -38,7 +39,7 @@ class Item(NamedTuple):
     data: Dataset
     rows: np.ndarray
     stop: Stop | None = None
-    checkpoint: object = None
+    checkpoint: Path | None = None
 
 
 class _Arguments(Record):
