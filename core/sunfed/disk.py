@@ -13,7 +13,7 @@ import msgpack
 from filelock import FileLock, Timeout
 
 from sunfed.blobs import DRAFTS, Blobs
-from sunfed.clock import Clock, Mark
+from sunfed.clock import CLOCK, Clock, Mark
 from sunfed.errors import InputError, Restart
 from sunfed.inbox import DiskInbox
 from sunfed.spare import Snapshot, Spare
@@ -22,7 +22,6 @@ from sunfed.units import DAY_S, HOUR_S
 
 logger = logging.getLogger(__name__)
 
-CLOCK = "@clock"
 # Work needs room for a model, a checkpoint with its momentum, an update and a residual.
 LEAST_FREE_BYTES, MODELS_OF_ROOM = 32e6, 5
 RECOVERED_SHARE = 1.25  # of that, so that a disk on the edge does not start and stop work
