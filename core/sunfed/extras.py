@@ -1,5 +1,7 @@
 """What to install when an import fails."""
 
+from importlib.util import find_spec
+
 _EXTRAS = {
     "emulator": ("amqtt", "pandas", "scipy"),
     "coordinator": ("jinja2", "plotly", "prometheus_client"),
@@ -16,3 +18,10 @@ def remedy(error: ModuleNotFoundError) -> str:
             caution = _ON_A_JETSON * (extra == "learning")
             return f'{error.name} is not installed. In the sunfed folder, run: pip install ".[{extra}]"{caution}'
     raise error
+
+
+def require(extra: str) -> None:
+    """Fail now for what would otherwise be missed late in a run, or in a child process."""
+    for module in _EXTRAS[extra]:
+        if not find_spec(module):
+            raise ModuleNotFoundError(name=module)

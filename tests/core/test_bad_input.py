@@ -70,9 +70,10 @@ def test_a_service_without_tls_takes_a_loopback_broker_only(refusal, tmp_path, s
 
 def test_a_missing_extra_is_named_by_a_command_and_by_a_job(refusal, monkeypatch):
     monkeypatch.delitem(sys.modules, "sunfed_agent.power.devices.vedirect", raising=False)
-    for module in ("serial", "timm"):
+    for module in ("serial", "timm", "amqtt"):
         monkeypatch.setitem(sys.modules, module, None)
     assert 'pip install ".[board]"' in refusal("sensors", "vedirect:/absent", "--json")
+    assert all('".[emulator]"' in refusal(command, "demo") for command in ("emulate", "compare"))
     failed = attempt(importlib.import_module, "timm")
     assert failed.cause == "input" and '".[learning]"' in failed.reason and "Jetson" in failed.reason
     with pytest.raises(ModuleNotFoundError):

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sunfed import extras
 from sunfed_cli.options import Overrides
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ def command(
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster.")] = None,
 ) -> None:
     """Run methods, seeds and swept settings on the same weather and data, and compare them."""
+    extras.require("emulator")
     from rich.console import Console
     from rich.progress import BarColumn, Progress
 

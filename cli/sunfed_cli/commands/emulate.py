@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from sunfed import extras
 from sunfed_cli.options import Overrides
 
 
@@ -21,6 +22,7 @@ def command(
     overrides: Overrides = None,
 ) -> None:
     """Run a fleet in virtual time, with real training."""
+    extras.require("emulator")
     from rich.console import Console
     from rich.logging import RichHandler
     from rich.progress import Progress
