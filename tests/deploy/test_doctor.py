@@ -44,7 +44,7 @@ def test_each_failure_comes_with_its_remedy(board, sunfed, monkeypatch):
     (board.root / "etc/nv_tegra_release").touch()
     (board.root / "proc/mounts").write_text("overlay / overlay rw 0 0\n")
     (board.config.parent / "node.key").chmod(0o644)
-    monkeypatch.setattr(doctor, "EARLIEST_YEAR", 9000)
+    monkeypatch.setattr(doctor, "EARLIEST_CREDIBLE_S", 1e12)
     status, failed = board.examine("--suspend")
     assert (status, list(failed)) == (1, ["clock", "disk", "certificates", "broker", "suspend"])
     said = sunfed("doctor", "--config", board.config, "--suspend")[1]

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import msgpack
 import numpy as np
@@ -24,6 +23,7 @@ from sunfed.task import ComputeSettings, TaskSettings
 from sunfed_agent.serving import ServingSettings, Watcher, child, predict
 from sunfed_agent.serving.arrivals import Arrivals
 from sunfed_agent.serving.results import Results
+from sunfed_agent.settings import AgentSettings
 
 CALM, JAM = "2,0,0,0,0,0\n", "0,0,2,0,0,0\n"
 
@@ -32,10 +32,10 @@ class Node:
     def __init__(self, root, task=None, **serving):
         self.state, self.folder, self.notes = root, root / "incoming", queue.Queue()
         self.folder.mkdir(exist_ok=True)
-        settings = SimpleNamespace(
+        settings = AgentSettings(
             name="pole",
             state_dir=str(root),
-            seed=0,
+            power={"source": "mains"},
             task=task or TaskSettings(),
             compute=ComputeSettings(device="cpu", threads=1),
             serving=ServingSettings(folder=str(self.folder), **serving),
