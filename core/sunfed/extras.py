@@ -5,7 +5,7 @@ from importlib.util import find_spec
 _EXTRAS = {
     "emulator": ("amqtt", "pandas", "scipy"),
     "coordinator": ("jinja2", "plotly", "prometheus_client"),
-    "learning": ("timm", "torch", "torch_pruning", "torchvision"),
+    "learning": ("torch", "torchvision", "timm", "torch_pruning"),
     "board": ("onnx", "onnxruntime", "pymodbus", "serial", "smbus2"),
 }
 _ON_A_JETSON = " (on a Jetson, install JetPack's own torch and torchvision instead, and run the installer again)"

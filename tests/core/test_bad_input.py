@@ -74,6 +74,7 @@ def test_a_missing_extra_is_named_by_a_command_and_by_a_job(refusal, monkeypatch
         monkeypatch.setitem(sys.modules, module, None)
     assert 'pip install ".[board]"' in refusal("sensors", "vedirect:/absent", "--json")
     assert all('".[emulator]"' in refusal(command, "demo") for command in ("emulate", "compare"))
+    assert '".[learning]"' in refusal("profile", "--config", "absent.toml")
     failed = attempt(importlib.import_module, "timm")
     assert failed.cause == "input" and '".[learning]"' in failed.reason and "Jetson" in failed.reason
     with pytest.raises(ModuleNotFoundError):

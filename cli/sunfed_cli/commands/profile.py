@@ -4,12 +4,14 @@ from pathlib import Path
 
 import typer
 
+from sunfed import extras
 from sunfed_cli.options import Config
 from sunfed_cli.owner import become_owner
 
 
 def command(config: Config = Path("/etc/sunfed/agent.toml")) -> None:
     """Measure this board's cost table, within its energy budget. Stop the agent first."""
+    extras.require("learning")
     from sunfed.laps import Lap
     from sunfed.logs import log_to_stderr
     from sunfed.profile import load_profile
