@@ -54,14 +54,13 @@ def table(rows):
 
 def small(options):
     *_, paper = run(options, "small-energy-adaptive", "method=energy-adaptive", *SMALL)
-    folder, rounds, ours = run(options, "small-sunfed", *SMALL)
+    _, rounds, ours = run(options, "small-sunfed", *SMALL)
     passing = next(row for row in rounds if float(row["accuracy"] or 0) > paper["accuracy"])
     table(
         {"`energy-adaptive`, at the end": paper, "`sunfed`, when it passes that": passing, "`sunfed`, at the end": ours}
     )
     shares = ", ".join(f"{float(passing[key]) / paper[key]:.1%} of its {title}" for key, (title, _) in COSTS.items())
     print(f"\n`sunfed` passes `energy-adaptive` on {shares}.")
-    print(f"The process of `sunfed` peaks at {(folder / 'peak_mb').read_text()} MB.")
 
 
 def whole(options, *settings):

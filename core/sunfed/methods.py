@@ -22,7 +22,7 @@ class SelectionSettings(Record):
     """Who is invited. The defaults of ECA-FL's own keys are its Table 2."""
 
     rule: str = Field("rotation", description=f"{', '.join(SELECTION_RULES)}, or your own as my_module:name")
-    rotation: Amount = Field(1.2, le=10, description="How strongly `rotation` favours nodes that were seldom invited")
+    rotation: Amount = Field(1.5, le=10, description="How strongly `rotation` favours nodes that were seldom invited")
     alpha: Share = Field(0.6, description="ECA-FL's weight of energy against latency")
     threshold: Amount = Field(0.14, description="ECA-FL's highest score that is invited")
     min_share: Share = Field(0.05, description="Least share of the fleet in a round; five nodes at least")
