@@ -31,7 +31,7 @@ class Shapes(torch.utils.data.Dataset):
 
 
 def dataset(split: str, folder: object) -> Shapes:
-    return Shapes(range(1000) if split == "train" else range(1000, 1400))
+    return Shapes(range(600) if split == "train" else range(600, 800))
 
 
 def model() -> nn.Module:

@@ -1,11 +1,16 @@
 import csv
 import json
+import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
+import tomli_w
 
 import tiny_models
 from sunfed.errors import InputError
 from sunfed.methods import PRESETS
+from sunfed_coordinator.adopted import load_state
 from sunfed_emulator import fleet
 from sunfed_emulator.run import emulate
 from sunfed_emulator.scenario import load_scenario
@@ -102,3 +107,36 @@ def test_the_papers_recipe_trains_on_images_and_names_an_unreadable_one(tmp_path
     facts = emulate(scenario, tmp_path / "run", report=False)
     assert facts["accuracy"] > 0.5 and "broken.png" in caplog.text
     assert list(facts["by_node"]["node-1"]["configurations"]) == ["4 epochs, batch 16, pruned 30%, INT8, distilled"]
+
+
+def test_a_fault_in_a_run_that_was_taken_up_again_deletes_nothing(tmp_path):
+    scenario = demo("task.name=folder", f"task.data={tmp_path}")
+    (tmp_path / "settings.toml").write_text(tomli_w.dumps(scenario.model_dump(mode="json", exclude_none=True)))
+    (tmp_path / "only-copy.jpg").write_bytes(b"a fox")
+    with pytest.raises(InputError, match="holds neither"):
+        emulate(scenario, tmp_path)
+    assert (tmp_path / "only-copy.jpg").exists()
+
+
+@pytest.mark.parametrize("length", ["days=1", "rounds=2"])
+def test_a_run_that_is_interrupted_while_it_writes_its_results_ends_the_same(tmp_path, monkeypatch, length):
+    scenario, reached = demo(length, "solar.start=06-01", "fleet.start_charge=1"), {}
+
+    def interrupt(folder):
+        reached["model"] = load_state(folder).progress.adopted.weights.model
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("sunfed_emulator.run._write_model", interrupt)
+        emulate(scenario, tmp_path, report=False)
+    assert emulate(scenario, tmp_path, report=False)["model"] == reached["model"]
+
+
+@pytest.mark.parametrize("name", ["shapes", "vibration"])
+def test_the_examples_run(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(Path(__file__).parents[2] / "examples" / "tasks")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    # Ranges take an ONNX export at every validation, which is most of these runs' time.
+    monkeypatch.setattr("sunfed.learning.scoring._ranges", lambda *_: np.zeros((0, 2), np.float32))
+    facts = emulate(load_scenario(f"{name}.toml", ["compute.threads=1", "rounds=4"]), tmp_path, report=False)
+    assert facts["rounds"] == 4 and facts["accuracy"] > 0.6 and (tmp_path / "model.safetensors").exists()
