@@ -70,17 +70,20 @@ def _prepare(network: Network) -> None:
 
 
 def _sizes(network: Network, recipe: Recipe, staged: bool) -> Iterator[Size]:
+    ratios = sorted(set(recipe.prune) - {0.0})
     for depth in depths(network) if staged else [0]:
         if staged:
             freeze(network, depth)
         yield (whole := _size(network, 0.0, depth, staged))
-        for ratio in sorted(set(recipe.prune) - {0.0}):
+        for ratio in ratios:
             from sunfed.learning.pruning import prune
 
             try:
                 size = _size(prune(network, ratio)[0], ratio, depth, staged)
             except Exception as error:  # only trying shows whether an architecture survives losing channels
                 log.info("recipe.prune = %s is left out: this model cannot be pruned so (%s)", ratio, error)
+                if isinstance(error, NotImplementedError):  # then no other depth need be tried
+                    ratios = [other for other in ratios if other != ratio]
                 continue
             if size.macs < whole.macs:
                 yield size
