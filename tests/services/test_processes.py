@@ -19,3 +19,17 @@ def test_three_agents_and_a_coordinator_learn_over_mosquitto(tmp_path):
         assert all(row.updates == 3 for row in rounds)
         assert rounds[0].accuracy + 0.1 < rounds[-1].accuracy > 0.85
         assert {turn.work for turn in fleet.history("node-1", Turn)} == {"train", "check"}
+
+
+def test_an_agent_with_awake_hours_starts_again_when_local_time_changes(tmp_path):
+    with Processes(tmp_path) as fleet:
+        fleet.preludes["pole"] = """
+import os
+from sunfed.clock import Clock
+shifts_s = iter([] if os.environ.get("SUMMER") else [0])
+os.environ["SUMMER"] = "1"
+Clock.behind_local_s = lambda _clock: next(shifts_s, 3600)
+"""
+        fleet.agent("pole", budget={"awake_hours": "06-20"})
+        fleet.wait_for(lambda: fleet.log("pole").count("Node pole, release") == 2)
+        assert "Local time has changed" in fleet.log("pole")
