@@ -128,7 +128,8 @@ def test_rounds_go_on_through_a_flood_a_killed_worker_and_a_damaged_model(tmp_pa
         orders.amend(state, lambda standing: standing.changed(mode="paused"))
         fleet.wait_for(lambda: "Following the changes" in fleet.log("coordinator") and not load_state(state).open)
         for path in (state / "blobs").iterdir():
-            os.truncate(path, 100)
+            with suppress(FileNotFoundError):  # the round that has just closed left it to be swept
+                os.truncate(path, 100)
         orders.amend(state, lambda standing: standing.changed(mode="running"))
         fleet.wait_for(lambda: "damaged" in fleet.log("coordinator"))
         before = len(fleet.history("coordinator", Round))
