@@ -26,6 +26,7 @@ class CourseSettings(Record):
     head_steps: int = Field(20, ge=0, description="Steps of the head between validations; 0 leaves it in closed form")
     train_steps: int = Field(4, ge=1, description="Rounds between validations of a model that is not pretrained")
     patience: int = Field(3, ge=1, description="Validations without a gain after which a stage ends")
+    least_gain: float = Field(0.001, ge=0, le=1, description="A smaller rise in validation accuracy is no gain")
     head_rate: float = Field(0.003, gt=0, le=1, description="AdamW's learning rate for the head")
     server_momentum: float = Field(0.7, ge=0, lt=1, description="On the averaged update")
     server_rate: float = Field(1.0, gt=0, le=10, description="Multiplies the averaged update")

@@ -15,7 +15,6 @@ from sunfed_coordinator.learning.publishing import publish, read, write
 from sunfed_coordinator.progress import Advance, Advanced, Model, Progress
 
 AVERAGE_DECAY = 0.9
-LEAST_GAIN = 0.001  # in validation, to count as an improvement
 
 
 def advance(job: Advance, blobs: Blobs) -> Advanced:
@@ -111,7 +110,7 @@ def _check(job: Advance, progress: Progress, blobs: Blobs) -> Advanced:
         note = "" if new else "the nodes have no validation data yet, so the model was adopted unchecked"
         progress = progress.adopt(candidate.changed(score=new, round=job.round), job.trial.round.keep_models)
     progress = progress.changed(candidate=None)
-    if new and new.validation >= progress.best + LEAST_GAIN:
+    if new and new.validation >= progress.best + settings.least_gain:
         progress = progress.changed(best=new.validation, stale=0)
     elif progress.steps or refused:
         progress = progress.changed(stale=progress.stale + 1)
