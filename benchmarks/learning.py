@@ -3,7 +3,8 @@
     python benchmarks/learning.py small|resnet|default DIR [--trace FILE] [--out FOLDER]
 
 DIR holds train/<class>/ and test/<class>/. `small` sets the default method beside the energy paper's on 5,000 images at
-64 px. The others use all 50,000, with ResNet-18 and with the default model for `folder`. Runs in --out are kept.
+64 px. The others use all 50,000, with ResNet-18 and with the default model for `folder`.
+Runs that --out already holds are not done again.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -84,11 +86,13 @@ if __name__ == "__main__":
     parser.add_argument("which", choices=["small", "resnet", "default"])
     parser.add_argument("data", type=lambda path: Path(path).resolve())
     parser.add_argument("--trace", default="synthetic")
-    parser.add_argument("--out", type=Path, default=Path("runs/learning"))
+    parser.add_argument("--out", type=Path, help="the default is a temporary folder")
     parser.add_argument("--export", action="store_true", help="also export the model, and score the files")
     parser.add_argument("--every", type=int, default=1, help="score them on one test image in so many")
     options = parser.parse_args()
-    if options.which == "small":
-        small(options)
-    else:
-        whole(options, *(["task.name=folder", "task.model="] if options.which == "default" else []))
+    with tempfile.TemporaryDirectory() as scratch:
+        options.out = options.out or Path(scratch)
+        if options.which == "small":
+            small(options)
+        else:
+            whole(options, *(["task.name=folder", "task.model="] if options.which == "default" else []))
