@@ -75,10 +75,11 @@ class Host:
     def handle(self, event: Event, now_s: float) -> None:
         self._perform(self.machine.handle(event, now_s), now_s)
 
-    def receive(self, peer: str, payload: bytes, now_s: float) -> None:
+    def receive(self, peer: str, payload: bytes, now_s: float, message: Message | None = None) -> None:
+        """`message` spares decoding, where the payload has never left this process."""
         self._count(payload, now_s)
         try:
-            message = messages.decode(payload)
+            message = message or messages.decode(payload)
         except PeerError as error:
             logger.warning("Refused a message from %s: %s", peer, error)
             return self.handle(Misread(peer, str(error)), now_s)

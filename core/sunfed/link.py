@@ -3,6 +3,7 @@
 import ipaddress
 import logging
 import random
+import socket
 import ssl
 import threading
 import time
@@ -138,6 +139,8 @@ class Link:
         """Connect, carry traffic until the connection ends, and return why it did."""
         self._cause, unseen_s = "", _unseen_s()
         self._client.connect(self._broker.host, self._broker.port, KEEP_ALIVE_S)
+        if channel := self._client.socket():  # small messages would otherwise wait 40 ms for an acknowledgement
+            channel.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # type: ignore[attr-defined]
         if self._closing.is_set():
             self._client.disconnect()
         while (code := self._client.loop(POLL_S)) == mqtt.MQTT_ERR_SUCCESS:

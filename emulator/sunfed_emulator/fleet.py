@@ -96,7 +96,8 @@ class Fleet:
         station.spend(energy_j)
         self._transport.send(sender, receiver, payload)
         target = station if down else self._hub
-        self.clock.at(arrival_s, lambda: target.receive(sender, self._transport.collect(sender, receiver)))
+        known = message if self.scenario.transport == "memory" else None
+        self.clock.at(arrival_s, lambda: target.receive(sender, self._transport.collect(sender, receiver), known))
 
     def _observe(self, row: Record) -> None:
         if isinstance(row, Round):

@@ -4,7 +4,7 @@ import json
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from sunfed import tensors
 from sunfed.blobs import write_atomically
 from sunfed.errors import InputError
 from sunfed.history import Round, Totals
+from sunfed.runtime.arrays import one_blas_thread
 from sunfed.settings import leaves, read_toml
 from sunfed_coordinator.adopted import load_adopted, load_state
 from sunfed_coordinator.report import tables
@@ -103,7 +104,8 @@ def _learn(scenario: Scenario, folder: Path, progress: Progress, report: bool) -
     devices = build_devices(scenario)
     with open_transport(scenario.transport, [device.name for device in devices]) as transport:
         fleet = Fleet(scenario, devices, folder, transport)
-        with closing(fleet.store):
+        # Idle BLAS threads spin, and the perceptrons' products are too small to share out.
+        with closing(fleet.store), one_blas_thread() if scenario.task.name in ("digits", "urban") else nullcontext():
             fleet.run(progress)
             facts = summary.summarise(fleet)
             tables.write_tables(fleet.store, folder, [row.record for row in fleet.store.history(Totals)])

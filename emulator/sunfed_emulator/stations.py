@@ -58,9 +58,9 @@ class Station:
         self.machine, self._host = machine, Host(self.name, machine, self._ports)
         self._alarm.set(self._clock.now_s)
 
-    def receive(self, sender: str, payload: bytes) -> None:
+    def receive(self, sender: str, payload: bytes, message: Message | None) -> None:
         if host := self._running():
-            host.receive(sender, payload, self._clock.now_s)
+            host.receive(sender, payload, self._clock.now_s, message)
             self._alarm.set(host.wake_at_s())
 
     def start(self, run: Run) -> None:
