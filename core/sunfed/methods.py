@@ -33,9 +33,7 @@ class SelectionSettings(Record):
     @field_validator("rule")
     @classmethod
     def _known(cls, rule: str) -> str:
-        if rule not in SELECTION_RULES and not re.fullmatch(plugins.PATTERN, rule):
-            raise ValueError(f"it must be one of {', '.join(SELECTION_RULES)}, or your own as my_module:name")
-        return rule
+        return plugins.known(rule, SELECTION_RULES)
 
 
 class Recipe(Record):
@@ -116,9 +114,7 @@ class WithMethod(Record):
     @field_validator("method")
     @classmethod
     def _known(cls, method: str) -> str:
-        if method not in PRESETS and not re.fullmatch(plugins.PATTERN, method):
-            raise ValueError(f"it must be one of {', '.join(PRESETS)}, or your own as my_module:name")
-        return method
+        return plugins.known(method, PRESETS)
 
     @model_validator(mode="before")
     @classmethod

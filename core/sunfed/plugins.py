@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import sys
 from collections.abc import Callable, Collection
 from functools import partial
@@ -12,6 +13,13 @@ from sunfed.errors import InputError
 PATTERN = r"^[A-Za-z_][\w.]*:[A-Za-z_]\w*$"
 
 PluginT = TypeVar("PluginT")
+
+
+def known(name: str, built_in: Collection[str], own: str = "your own as my_module:name") -> str:
+    """Validate a setting that names something built in, or a plug-in. `own` is how its message puts the latter."""
+    if name not in built_in and not re.fullmatch(PATTERN, name):
+        raise ValueError(f"it must be one of {', '.join(built_in)}, or {own}")
+    return name
 
 
 def load(spec: str, key: str) -> Any:

@@ -1,6 +1,5 @@
 """Settings that say what is learnt, from which data and on which processor."""
 
-import re
 from pathlib import Path
 from typing import Literal
 
@@ -34,9 +33,7 @@ class TaskSettings(Record):
     @field_validator("name")
     @classmethod
     def _known(cls, name: str) -> str:
-        if name not in BUILT_IN and not re.fullmatch(plugins.PATTERN, name):
-            raise ValueError(f"it must be one of {', '.join(BUILT_IN)}, or a task of your own as my_module:my_task")
-        return name
+        return plugins.known(name, BUILT_IN, "a task of your own as my_module:my_task")
 
     @field_validator("model")
     @classmethod

@@ -33,9 +33,7 @@ class BudgetSettings(Record):
     @field_validator("rule")
     @classmethod
     def _known(cls, rule: str) -> str:
-        if rule not in RULES and not re.fullmatch(plugins.PATTERN, rule):
-            raise ValueError(f"it must be one of {', '.join(RULES)}, or a rule of your own as my_module:name")
-        return rule
+        return plugins.known(rule, RULES, "a rule of your own as my_module:name")
 
     @field_validator("awake_hours", mode="before")
     @classmethod
