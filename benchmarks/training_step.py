@@ -5,9 +5,11 @@
 Both start from one model with a ridge head, train the same layers on the same batches with BatchNorm's statistics
 frozen, and are scored on training images that neither saw. Sunfed's time covers the whole job, from loading the weights
 to returning them. The plain loop's covers its steps alone. Both get decoded images from memory.
+The plain loop has a process of its own, since sunfed sets up its process's allocator.
 """
 
 import argparse
+import multiprocessing
 import tempfile
 import time
 from pathlib import Path
@@ -32,6 +34,7 @@ from sunfed.tensors import HEAD_BIAS, HEAD_WEIGHT, Tensors
 
 
 def plain_loop(job: Train, model: Tensors, data: Arrays, rows: np.ndarray) -> tuple[Tensors, float]:
+    torch.set_num_threads(1)
     card = job.card
     network = build(Design(card.architecture, card.arguments, card.image_px), len(data.classes))
     network.load(model)
@@ -91,7 +94,8 @@ def main() -> None:
         print(f"{options.image_px} px, batch 32, {len(rows)} images; accuracy before training {accuracy({}):.1%}")
         for frozen in options.frozen:
             job = job.changed(config=job.config.changed(frozen=frozen))
-            trained, plain_s = plain_loop(job, model, data, rows)
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                trained, plain_s = pool.apply(plain_loop, (job, model, data, rows))
             print(
                 f"{frozen} stages frozen, plain loop: {len(rows) / plain_s:.1f} images/CPU s, {accuracy(trained):.1%}"
             )

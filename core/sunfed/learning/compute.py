@@ -1,5 +1,6 @@
 """Which processor trains, and in which precision and memory layout."""
 
+import ctypes
 import json
 import logging
 import platform
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 TINY_MACS = 1_000_000  # below this a step is mostly overhead, which casts would only add to
 CHOICE_FILE = "precision-v1.json"
 WORTHWHILE = 0.9  # a later candidate must take at most this share of the time, so that noise does not decide
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 class Mode(NamedTuple):
@@ -48,6 +50,8 @@ class Compute:
         self.precision = settings.precision
         self.folder = folder
         self.device = _choose_device(settings.device, root)
+        if self.device == "cpu":
+            _keep_freed_memory()
 
     @property
     def plain(self) -> Mode:
@@ -101,6 +105,14 @@ def time_step_s(mode: Mode, repeats: int = 4) -> float:
         torch.autograd.grad(loss, [inputs, *block.parameters()])[0].sum().item()  # reading a value waits for the GPU
         times_s.append(time.perf_counter() - start_s)
     return min(times_s)
+
+
+def _keep_freed_memory() -> None:
+    """glibc would return each step's activations to the kernel, which then clears every page again for the next."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+        mallopt(M_TRIM_THRESHOLD, 512 << 20)
 
 
 def _choose_device(wanted: str, root: Path) -> str:
