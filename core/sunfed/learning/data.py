@@ -55,10 +55,10 @@ class Dataset(ABC):
             read, inputs = self.read(rows[start : start + 256], None)
             self._stamps[read] = np.array([key_of(sample.tobytes()) for sample in inputs], np.uint64)
 
-    def targets(self, model_classes: Sequence[str]) -> np.ndarray:
+    def targets(self, model_classes: Sequence[str], rows: np.ndarray) -> np.ndarray:
         """Return each sample's row in a model's head, matched by name, or -1 where the model lacks its class."""
         position = {name: index for index, name in enumerate(model_classes)}
-        return np.array([position.get(name, -1) for name in self.classes], np.int64)[self.labels]
+        return np.array([position.get(name, -1) for name in self.classes], np.int64)[self.labels[rows]]
 
 
 class Arrays(Dataset):

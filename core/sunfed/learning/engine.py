@@ -74,7 +74,7 @@ class Engine:
         if not (classes := model_classes(model)):
             return Evaluated(accuracy=0, by_class=dict.fromkeys(data.classes, 0))
         rows, best = predict(*self.load(card, model, data))
-        return score(data, rows, best == data.targets(classes)[rows])
+        return score(data, rows, best == data.targets(classes, rows))
 
     def load(self, card: Card, model: Tensors, data: Dataset) -> tuple[Network, Feed]:
         mode = self.compute.plain if card.architecture == own.OWN else self.compute.mode(card.sizes[0].macs)

@@ -23,7 +23,7 @@ def model_classes(model: Tensors) -> list[str]:
 
 def labelled(model: Tensors, data: Dataset, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the rows whose class the model has, and their rows in its head. A new class waits until it has one."""
-    targets = data.targets(model_classes(model))[rows]
+    targets = data.targets(model_classes(model), rows)
     if not (known := targets >= 0).any():
         raise InputError(
             f"task.data: the model has none of this node's classes ({', '.join(data.classes[:10])}). "

@@ -77,7 +77,7 @@ def score(data: Dataset, rows: np.ndarray, right: np.ndarray) -> Evaluated:
 def _hits(heads: Sequence[Tensors], source: Features, data: Dataset, samples: Samples, stop: Stop | None) -> np.ndarray:
     """For each head and sample: 1, 0 or UNSEEN."""
     hits = np.full((len(heads), len(samples.rows)), UNSEEN)
-    targets = [data.targets(unpack_names(weights[CLASSES]))[samples.rows] for weights in heads]
+    targets = [data.targets(unpack_names(weights[CLASSES]), samples.rows) for weights in heads]
     for at, features in source.slabs(samples, stop):
         for row, weights, wanted in zip(hits, heads, targets, strict=True):
             row[at] = len(weights[head.BIAS]) and head.logits(weights, features).argmax(axis=1) == wanted[at]

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from pathlib import Path
 
 import numpy as np
 
@@ -11,32 +12,39 @@ from sunfed.errors import InputError, PeerError
 from sunfed.jobs import Book, Descend, Gather, Stock, Survey, Worked
 from sunfed.learning import head_gradient
 from sunfed.learning.cache import FeatureCache, keep_generations
+from sunfed.learning.data import UNREADABLE
 from sunfed.learning.features import Features
+from sunfed.learning.images import class_folders
 from sunfed.learning.ledger import Ledger, Samples
 from sunfed.learning.releases import NEVER, Change, Releases, next_change
 from sunfed.learning.schedule import Stop
 from sunfed.learning.workshop import Workshop
 from sunfed.moments import Moments
 from sunfed.runtime.arrays import one_blas_thread
-from sunfed.task import Shard
+from sunfed.task import NO_DATA, Shard, TaskSettings, folder_fault
 from sunfed.tensors import CLASSES, unpack_names
 
 log = logging.getLogger(__name__)
 
 KEPT_BOOKS = 2  # the generation that serves, and the one that may follow it
+FOLDER_TASKS = ("folder", "cifar10")
 
 
 def survey(shop: Workshop, job: Survey, shard: Shard | None) -> Stock:
+    task = shop.bench.task
+    _require_data(task, filled=bool(job.stock.classes) and task.name in FOLDER_TASKS)
     data, rows = shop.dataset("train"), shop.rows(shard)
     for warning in staging.lookalikes(data.classes) if shard is None else ():
         log.warning("%s", warning)
     if not job.held_out:
         labels = data.labels[data.usable(rows)]
+        _require_data(task, filled=len(labels) < len(rows))
         classes = tuple(data.classes[label] for label in np.unique(labels))
         return Stock(samples=len(labels), classes=classes, books=job.stock.books)  # what was released stays known
     digest = job.stock.ledger if _is_intact(shop, job.stock.ledger) else None
     old = shop.ledger(digest)
     if (ledger := old.extended(data, rows, job.held_out)) is not old:
+        _require_data(task, filled=UNREADABLE in ledger.keys)
         digest = shop.keep(ledger.pack()).digest
     books = (_mended(shop, book) for book in job.stock.books if _is_intact(shop, book.releases))
     stock = restock(shop, shard, digest, tuple(books), job.features)
@@ -120,7 +128,7 @@ def descend(shop: Workshop, job: Descend, shard: Shard | None) -> Worked:
         shop.samples(shard, job.stock.ledger).training(),
         shop.cache(shard, job.generation, job.card.features),
     )
-    targets = data.targets(unpack_names(weights[CLASSES]))[samples.rows]
+    targets = data.targets(unpack_names(weights[CLASSES]), samples.rows)
     covered = (_releases(shop, book) if book else Releases()).covers(samples, data.classes)
     usable = np.flatnonzero(covered & cache.has(samples.keys) & (targets >= 0))
     if len(usable) < staging.MIN_UPLOAD_SAMPLES:
@@ -142,9 +150,25 @@ def descend(shop: Workshop, job: Descend, shard: Shard | None) -> Worked:
 def forget_unreadable(shop: Workshop, ledger: str | None, features: Features) -> str | None:
     if not len(features.unreadable):
         return ledger
+    _require_data(shop.bench.task, filled=True)
     entries: Ledger = shop.ledger(ledger).without(features.unreadable)
     features.unreadable = features.unreadable[:0]
     return shop.keep(entries.pack()).digest
+
+
+def _require_data(task: TaskSettings, filled: bool) -> None:
+    """A disk that is away must not pass for deleted or damaged files. It may leave an empty folder behind."""
+    if task.data is None:
+        return
+    folder, fault = Path(task.data), folder_fault(task.data)
+    if (
+        filled
+        and not fault
+        and not any(class_folders(folder / "train") if task.name in FOLDER_TASKS else folder.iterdir())
+    ):
+        fault = f"the training data in {folder} has gone. Mount its disk, or put the data back"
+    if fault:
+        raise InputError(f"{NO_DATA}: {fault}")
 
 
 def _summed(moments: Moments, change: Change, features: Features, stop: Stop | None) -> bool:
