@@ -1,5 +1,6 @@
 """The one command. Each part is imported only when its subcommand runs."""
 
+import atexit
 import gc
 import importlib
 import logging
@@ -26,6 +27,7 @@ for _module in pkgutil.iter_modules(commands.__path__):
 
 def main() -> None:
     gc.set_threshold(50_000)  # by default, a tenth of an emulated run goes on looking for cycles that are not there
+    atexit.register(gc.freeze)  # the same search at exit, for memory that the system is about to take back
     try:
         app()
     except InputError as error:

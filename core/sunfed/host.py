@@ -122,6 +122,8 @@ class Host:
         outward: list[Send | Run | Stop | Suspend] = []
         while queue:
             match action := queue.popleft():
+                case Send() | Run() | Stop() | Suspend():
+                    outward.append(action)
                 case Save(key, record):
                     ports.store.save(self.name, key, record)
                 case Log(record):
@@ -133,8 +135,6 @@ class Host:
                     queue += self.machine.handle(action, now_s)
                 case Hush(until_s):
                     self._hushed_until_s = until_s
-                case _:
-                    outward.append(action)
         durable = ports.commit()
         for action in outward:
             match action:

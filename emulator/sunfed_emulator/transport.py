@@ -12,7 +12,6 @@ from functools import partial
 from typing import Protocol
 
 from sunfed.errors import InputError
-from sunfed.link import BrokerSettings, Link
 from sunfed.messages import COORDINATOR
 
 MAX_MQTT_NODES = 100  # each is a thread and three descriptors of this process
@@ -40,7 +39,10 @@ class MemoryTransport:
 class MqttTransport:
     """Gives each end the same link that it has in the field."""
 
-    def __init__(self, broker: BrokerSettings, nodes: Sequence[str], resources: ExitStack) -> None:
+    def __init__(self, port: int, nodes: Sequence[str], resources: ExitStack) -> None:
+        from sunfed.link import BrokerSettings, Link  # most runs have no use for paho
+
+        broker = BrokerSettings(port=port)
         pairs = [pair for node in nodes for pair in ((node, COORDINATOR), (COORDINATOR, node))]
         self._queues: dict[tuple[str, str], queue.SimpleQueue[bytes]] = {pair: queue.SimpleQueue() for pair in pairs}
         self._links: dict[str, Link] = {}
@@ -81,4 +83,4 @@ def open_transport(kind: str, nodes: Sequence[str]) -> Iterator[Transport]:
         resources.callback(child.kill)
         if not (child.stdout and child.stdout.readline()):
             raise InputError("The emulator's broker did not start; its message is above. Set transport=memory.")
-        yield MqttTransport(BrokerSettings(port=port), nodes, resources)
+        yield MqttTransport(port, nodes, resources)

@@ -2,6 +2,9 @@
 
 import itertools
 import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,35 +26,43 @@ def command(
 ) -> None:
     """Run a fleet in virtual time, with real training."""
     extras.require("emulator")
-    from rich.console import Console
-    from rich.logging import RichHandler
-    from rich.progress import Progress
-
-    from sunfed.history import Round
     from sunfed_emulator import run
     from sunfed_emulator.scenario import load_scenario
 
     settings = load_scenario(scenario, overrides or ())
     numbered = (Path("runs", f"{Path(scenario).stem}-{number}") for number in itertools.count(1))
     folder = out or next(path for path in numbered if not path.exists())
+    try:
+        with _progress_bar() as show:
+            facts = run.emulate(settings, folder, show)
+    except KeyboardInterrupt:
+        print(f"Interrupted. To go on, run the same command with --out {folder}", file=sys.stderr)
+        raise
+    _print_results(facts, folder)
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[..., None]]:
+    if not sys.stderr.isatty():
+        logging.basicConfig(format="%(message)s")
+        yield lambda *_: None
+        return
+    from rich.console import Console
+    from rich.logging import RichHandler
+    from rich.progress import Progress
+
+    from sunfed.history import Round
+
     console = Console(stderr=True)
-    handler = RichHandler(console=console, show_time=False, show_path=False)
-    logging.basicConfig(format="%(message)s", handlers=[handler if console.is_terminal else logging.StreamHandler()])
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+    logging.basicConfig(format="%(message)s", handlers=[RichHandler(console=console, show_time=False, show_path=False)])
+    with Progress(console=console, transient=True) as bar:
         task = bar.add_task("Starting", total=1.0)
 
         def show(share: float, latest: Round | None) -> None:
             accuracy = f", accuracy {latest.accuracy:.1%}" if latest and latest.accuracy is not None else ""
             bar.update(task, completed=share, description=f"Round {latest.number if latest else 0}{accuracy}")
 
-        try:
-            facts = run.emulate(settings, folder, show)
-        except KeyboardInterrupt:
-            console.print(
-                f"Interrupted. To go on, run the same command with --out {folder}", markup=False, soft_wrap=True
-            )
-            raise
-    _print_results(facts, folder)
+        yield show
 
 
 def _print_results(facts: dict[str, Any], folder: Path) -> None:

@@ -42,8 +42,8 @@ class Features:
                     self.stopped = True
                     break
             read = asked[find(samples.rows[asked], np.concatenate([asked[:0], *(rows for rows, _ in batches)]))]
-            if not self.stopped:
-                self.unreadable = np.concatenate([self.unreadable, samples.keys[np.setdiff1d(asked, read)]])
+            if not self.stopped and len(read) < len(asked):
+                self.unreadable = np.concatenate([self.unreadable, samples.keys[asked[find(read, asked) < 0]]])
             if batches:
                 features = np.concatenate([values for _, values in batches])
                 if self.cache:

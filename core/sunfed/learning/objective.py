@@ -57,9 +57,10 @@ def logit_adjustment(job: Train, targets: np.ndarray, classes: int) -> np.ndarra
 
 def descend(weight: Any, velocity: Any, gradient: Any, recipe: Recipe) -> None:
     """One step of SGD with momentum, in place."""
-    velocity *= recipe.momentum
-    velocity += gradient
-    weight -= recipe.learning_rate * velocity
+    if recipe.momentum:
+        velocity *= recipe.momentum
+        velocity += gradient
+    weight -= recipe.learning_rate * (velocity if recipe.momentum else gradient)
 
 
 def diverged(recipe: Recipe) -> InputError:

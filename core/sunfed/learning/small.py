@@ -152,7 +152,7 @@ def _fit(lessons: list[_Lesson]) -> None:
     table = np.concatenate([lesson.table for lesson in lessons])
     first_rows = np.cumsum([0, *(len(lesson.table) for lesson in lessons)])
     places = np.concatenate([lesson.places + first for lesson, first in zip(lessons, first_rows, strict=False)])
-    shares = np.concatenate([lesson.shares for lesson in lessons])[:, :, None]
+    shares = np.concatenate([lesson.shares for lesson in lessons])[:, None]
     lengths = [len(lesson.places) for lesson in lessons]
     first_steps = np.cumsum([0, *lengths])
     adjustments = np.stack([lesson.adjustment for lesson in lessons])[:, None]
@@ -160,27 +160,37 @@ def _fit(lessons: list[_Lesson]) -> None:
     state[0] = [np.concatenate([matrix.ravel() for matrix in lesson.matrices]) for lesson in lessons]
     # Samples lie along the last axis, where sums over a few classes are far faster.
     buffers = [np.ones((len(lessons), columns, width), np.float32) for _, columns in shapes[1:]]
+    floors = [np.zeros_like(buffer[:, :-1]) for buffer in buffers]  # NumPy's maximum is twice as slow with a scalar
     running = dict(enumerate(lessons))
     watched = {at: lesson.stop for at, lesson in running.items() if lesson.stop}
     step = 0
     for count in range(len(lessons), 0, -1):
+        # Views are made here, since each would cost a step as much as a small product.
         weights, velocities, gradients = state[:, :count]
         matrices, slopes = _matrices(weights, shapes), _matrices(gradients, shapes)
-        hidden, starts, adjustment = [buffer[:count] for buffer in buffers], first_steps[:count], adjustments[:count]
-        while step < lengths[count - 1] and running:
-            batch = table.take(places[starts + step], axis=0)
-            entering = [batch[..., :inputs].swapaxes(1, 2), *hidden]
-            for matrix, below, above in zip(matrices, entering, hidden, strict=False):
-                np.maximum(matrix @ below, 0, out=above[:, :-1])
+        batch, hidden = np.empty((count, width, table.shape[1]), np.float32), [buffer[:count] for buffer in buffers]
+        entering, units = [batch[..., :inputs].swapaxes(1, 2), *hidden], [buffer[:, :-1] for buffer in hidden]
+        one_hot, taught = batch[..., inputs : inputs + classes], batch[..., -classes:] if distill else None
+        forward = list(zip(matrices, entering, (floor[:count] for floor in floors), units, strict=False))
+        backward = [
+            (above.swapaxes(1, 2), slope, matrix[..., :-1].swapaxes(1, 2), active)
+            for above, slope, matrix, active in zip(hidden, slopes[1:], matrices[1:], units, strict=True)
+        ][::-1]
+        adjustment = adjustments[:count]
+        for at_step in np.arange(step, lengths[count - 1])[:, None] + first_steps[:count]:
+            if not running:
+                return
+            table.take(places.take(at_step, axis=0), axis=0, out=batch, mode="clip")
+            for matrix, below, floor, above in forward:
+                np.maximum(matrix @ below, floor, out=above)
             scores = (matrices[-1] @ entering[-1]).swapaxes(1, 2)
-            one_hot, taught = batch[..., inputs : inputs + classes], batch[..., -classes:] if distill else None
-            error = logit_gradient(np, scores, one_hot, adjustment, taught, recipe) * shares[starts + step]
-            error = np.ascontiguousarray(error.swapaxes(1, 2))
-            for layer in reversed(range(len(shapes))):
-                np.matmul(error, entering[layer].swapaxes(1, 2), out=slopes[layer])
-                if layer:
-                    error = matrices[layer][..., :-1].swapaxes(1, 2) @ error
-                    error *= entering[layer][:, :-1] > 0
+            error = logit_gradient(np, scores, one_hot, adjustment, taught, recipe).swapaxes(1, 2)
+            error = np.multiply(error, shares.take(at_step, axis=0), order="C")
+            for below, slope, matrix, active in backward:
+                np.matmul(error, below, out=slope)
+                error = matrix @ error
+                error *= active > 0
+            np.matmul(error, batch[..., :inputs], out=slopes[0])
             descend(weights, velocities, gradients, recipe)
             step += 1
             for at, stop in watched.items():
