@@ -44,6 +44,12 @@ def test_exposure_is_at_most_3(service):
     assert subprocess.run(command, capture_output=True).returncode == 0
 
 
+@pytest.mark.parametrize("service", ["agent", "coordinator"])
+def test_onnx_runtime_is_shown_no_offline_core(service):
+    cores = "/sys/devices/system/cpu"
+    assert f"\nBindReadOnlyPaths=-{cores}/online:{cores}/present\n" in (FILES / f"sunfed-{service}.service").read_text()
+
+
 def test_the_installer_brings_all_that_learning_needs_but_torch():
     learning = read_toml(FILES.parent / "pyproject.toml")["project"]["optional-dependencies"]["learning"]
     left_out = set(learning) - {*install.WITHOUT_DEPENDENCIES, *install.BESIDE_THEM}
