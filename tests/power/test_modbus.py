@@ -2,13 +2,14 @@ import json
 import random
 import re
 import sys
+import threading
 from contextlib import closing
 from pathlib import Path
 from types import ModuleType
 
 import pytest
 
-from power.fakes import capture, serve_modbus
+from power.fakes import capture, mppt, serve_modbus
 from sunfed_agent.power import devices, flow
 from sunfed_agent.power.devices import modbus, parse_device
 from sunfed_agent.power.devices.port import Port
@@ -116,6 +117,17 @@ def test_noise_gives_no_sample(pty, monkeypatch):
     serve_modbus(pty, 3, RENOGY, lambda reply: [reply[: rng.randrange(40)] + rng.randbytes(rng.randrange(60))])
     with closing(Port(parse_device(f"renogy:{pty.path}"), 30)) as port:
         assert [port.poll(10 * turn) for turn in range(12)] == [None] * 12
+        assert "no valid answer" in port.problem
+
+
+def test_a_device_that_never_stops_talking_cannot_hold_the_poll(pty, monkeypatch):
+    """As when adapters swap their numbers. pymodbus before 3.15 waits for as long as bytes come."""
+    monkeypatch.setattr(modbus, "TIMEOUT_S", 0.1)
+    pty.repeat(mppt(13.2, 1.0))
+    with closing(Port(parse_device(f"epever:{pty.path}"), 30)) as port:
+        polling = threading.Thread(target=port.poll, args=[0], daemon=True)
+        polling.start()
+        polling.join(20)
         assert "no valid answer" in port.problem
 
 
