@@ -22,6 +22,7 @@ from sunfed_agent.suspend import Suspender
 LEAST_FREE_GB = 1.0  # a few models, and their updates
 LEAST_VALID_DAYS = 366
 TORCH_S = 300.0
+WITHOUT_TORCH = ("digits", "urban", "none")
 
 _BROKER_REMEDIES = {
     "revoked": "This node was revoked. Run `sudo sunfed provision --new-key`, and enroll it under a new name.",
@@ -39,7 +40,11 @@ def examine(settings: AgentSettings, try_suspend: bool) -> Iterator[Check]:
     yield check_disk(state_dir, root, is_jetson)
     yield check_certificates(settings.name, settings.broker)
     yield check_broker(settings.name, settings.broker)
-    yield check_torch("cuda" if is_jetson and settings.compute.device == "auto" else settings.compute.device)
+    if is_jetson or settings.task.name not in WITHOUT_TORCH:
+        device = settings.compute.device
+        yield check_torch("cuda" if is_jetson and device == "auto" else device, is_jetson)
+    else:
+        yield Check("torch", True, f"not tried, since task.name = {settings.task.name!r} does not use it")
     yield check_suspend(Suspender(state_dir, root), try_suspend)
 
 
@@ -111,7 +116,7 @@ def check_broker(name: str, broker: BrokerSettings) -> Check:
     return Check("broker", False, f"{address}: {fault}", remedy)
 
 
-def check_torch(device: str) -> Check:
+def check_torch(device: str, is_jetson: bool) -> Check:
     """In a child, since a wrong build can crash or hang."""
     command = [sys.executable, "-m", "sunfed.learning.selftest", device]
     try:
@@ -123,6 +128,8 @@ def check_torch(device: str) -> Check:
     remedy = (
         "Install the torch and torchvision built for this JetPack, with sudo and not with --user, then run the "
         "installer again. The agent's user must be in the groups video and render."
+        if is_jetson
+        else 'In the sunfed folder, run: pip install ".[learning]". With no GPU, set compute.device = "cpu".'
     )
     return Check("torch", not child.returncode, said.partition(". Install")[0], remedy if child.returncode else "")
 

@@ -11,7 +11,9 @@ from sunfed.machine import Action, Log, Save
 from sunfed.messages import Features, Offer
 from sunfed.profile import Profile
 from sunfed.radio import Radio
+from sunfed.setbacks import Setbacks
 from sunfed.staging import MIN_CLASS_SAMPLES
+from sunfed.task import NO_DATA
 from sunfed.units import DAY_S, HOUR_S
 from sunfed_agent.control import window
 from sunfed_agent.control.allowance import Allowance, Traffic
@@ -23,6 +25,7 @@ from sunfed_agent.power.sensor import Reading
 from sunfed_agent.state import Duty, Knowledge, NodeState
 
 SURVEY_S = 3 * HOUR_S
+DATA_AWAY_SURVEY_S = HOUR_S / 2  # such a survey ends at once
 WARY_S = 7 * DAY_S  # after a crash in training, batches stay smaller for this long
 
 
@@ -50,6 +53,7 @@ class Means:
         self.reading, self.now_s = Reading(None, None, None, None), 0.0
         self.knowledge: Knowledge = Knowledge.model_validate(saved.get("knowledge", {}))
         self._know(self.knowledge)
+        self.setbacks = Setbacks.model_validate(saved.get("setbacks", {}))
 
     def observe(self, reading: Reading, now_s: float, work_w: float) -> None:
         self.reading, self.now_s = reading, now_s
@@ -80,6 +84,11 @@ class Means:
         corrections = self.knowledge.corrections
         self.learn(corrections=corrections.changed(**{kind: getattr(corrections, kind).after(planned, metered)}))
 
+    def note_setbacks(self, setbacks: Setbacks) -> None:
+        if setbacks != self.setbacks:
+            self.setbacks = setbacks
+            self._act(Save("setbacks", setbacks))
+
     def doubt_stock(self) -> None:
         """Make a survey due, though not before there is energy for it."""
         if (surveyed_s := self.knowledge.surveyed_s) is not None:
@@ -87,7 +96,8 @@ class Means:
 
     def survey_is_due(self) -> bool:
         surveyed_s = self.knowledge.surveyed_s
-        return surveyed_s is None or (self.now_s - surveyed_s >= SURVEY_S and self.margin().energy_j > 0)
+        every_s = DATA_AWAY_SURVEY_S if self.knowledge.problem.startswith(NO_DATA) else SURVEY_S
+        return surveyed_s is None or (self.now_s - surveyed_s >= every_s and self.margin().energy_j > 0)
 
     def margin(self) -> Margin:
         return self.budget.margin(self.reading, self.now_s)
@@ -102,6 +112,10 @@ class Means:
             return Choice(margin, None, margin.reason)
         if not (self._planner and stock.samples):
             return Choice(margin, None, self.knowledge.problem or "there is no training data")
+        if self.setbacks.by_work and (
+            paused := self.setbacks.reason(self.now_s, duty.invitation.work if duty else "train")
+        ):
+            return Choice(margin, None, paused)
         if stock.samples < MIN_CLASS_SAMPLES:
             return Choice(
                 margin, None, f"an update would expose its {stock.samples} samples; {MIN_CLASS_SAMPLES} are needed"

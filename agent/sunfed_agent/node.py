@@ -41,6 +41,7 @@ from sunfed.messages import (
     Update,
 )
 from sunfed.records import Record
+from sunfed.setbacks import Setbacks
 from sunfed.units import HOUR_S
 from sunfed_agent import errands
 from sunfed_agent.control import window
@@ -134,6 +135,7 @@ class Node(Timed):
                 self._ask_at_once()
             case Terms():
                 offering.introduced = False  # a coordinator that has lost its store sends the terms too
+                self.means.note_setbacks(Setbacks())  # they come whenever the trial's settings change
                 if message != terms and free:
                     self.means.learn(terms=message, surveyed_s=None)
                     self._offer_again()
@@ -165,6 +167,8 @@ class Node(Timed):
             means.learn(surveyed_s=None)
         match result:
             case Stock():
+                if means.knowledge.problem:
+                    self._offer_again()
                 self._note_stock(result, surveyed_s=self._now_s, problem="")
             case Failed() if isinstance(job, Survey):
                 stock = means.knowledge.stock.changed(samples=0, backlog=0, releasable=0)
@@ -172,6 +176,10 @@ class Node(Timed):
             case Failed() if duty:
                 if isinstance(job, Train) and result.cause == "other":  # most often the kernel, for lack of memory
                     means.learn(crashed_batch=job.config.batch, crashed_s=self._now_s)
+                if ended.plan and duty.invitation.work:
+                    means.note_setbacks(means.setbacks.after_failure(duty.invitation.work, result.reason, self._now_s))
+                if result.cause == "input":  # its data may have gone, which a survey will tell
+                    means.doubt_stock()
                 self._decline(duty, result.reason)
             case Applied() if duty and isinstance(job, Apply):
                 self._shelve(duty, {job.model: result.weights.digest})
@@ -187,6 +195,8 @@ class Node(Timed):
         duty = duty.changed(spent=spent)
         if not result.update:
             return self._decline(duty, spent.reason or "too few samples are ready to leave the node")
+        if work and work in self.means.setbacks.by_work:
+            self.means.note_setbacks(self.means.setbacks.after_success(work))
         update = Update(
             round=duty.invitation.round,
             blob=result.update,
@@ -266,7 +276,7 @@ class Node(Timed):
         if self._due(opening_s + window.OPEN_S):
             self._end_turn(offering.lapsed(), could_work=True)
             return self._await_window()
-        if not offering.offer and self.means.survey_is_due():
+        if (not offering.offer or self.means.knowledge.problem) and self.means.survey_is_due():
             return self._out.append(self.working.start(errands.survey(self.means.knowledge)))
         if offering.is_outdated(self.state, self.deployed):
             self._ask_at_once()

@@ -23,6 +23,8 @@ from sunfed.messages import (
     Status,
 )
 from sunfed.records import Record
+from sunfed.setbacks import PAUSED
+from sunfed.task import NO_DATA
 from sunfed_agent.control.allowance import KEEP_ALIVE_BYTES, UPKEEP_BYTES
 from sunfed_agent.node import Node
 from sunfed_agent.state import JOURNAL, Journal
@@ -163,6 +165,9 @@ class Reporter:
         means, now_s = self._node.means, self._now_s
         reading, margin, knowledge = means.reading, means.margin(), means.knowledge
         spent = "the month's data allowance is spent" * (means.spare_bytes() <= 0)
+        # What someone must mend comes first, so that it shows at night too.
+        away, told = knowledge.problem * knowledge.problem.startswith(NO_DATA), self._journal.told
+        fault = away or means.setbacks.reason(now_s) or told * told.startswith(PAUSED)
         return Status(
             release=self._release[:64],
             costs=self._node.setup.profile.source,
@@ -171,7 +176,7 @@ class Reporter:
             capacity_j=reading.capacity_j,
             reserve_j=margin.threshold_j if margin.threshold_j is None or math.isfinite(margin.threshold_j) else None,
             load_w=reading.load_w if self._load_w is None else self._load_w,
-            reason=(margin.reason if margin.energy_j <= 0 else knowledge.problem or spent)[:MAX_REASON],
+            reason=(fault or (margin.reason if margin.energy_j <= 0 else knowledge.problem or spent))[:MAX_REASON],
             used_bytes=means.allowance.used_bytes(now_s) + KEEP_ALIVE_BYTES,
             monthly_bytes=means.allowance.monthly_bytes,
             held_back=tuple(name[:64] for name in knowledge.stock.held_back[:MAX_HELD_BACK]),

@@ -64,6 +64,7 @@ def serve(settings: AgentSettings, make_sensor: Callable[[float], Sensor]) -> No
     setup = NodeSetup(settings.name, budget, profile, lambda _turn: radio, settings.serving.enabled)
     node = Node(setup, service.saved())
     node.means.doubt_stock()  # whoever has just brought data restarts the agent to have it seen
+    node.means.setbacks = node.means.setbacks.lifted()  # and so does whoever has mended a fault
     upkeep = Upkeep(service, settings.name, profile.row("forward", 64).extra_w)
     service.poll(upkeep.rows, REPORT_S)
     now_s, release = service.clock.now_s(), version("sunfed")

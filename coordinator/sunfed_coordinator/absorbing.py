@@ -52,7 +52,10 @@ def next_job(
                 )
                 for _, it in sorted(waiting.items())  # float sums depend on their order
             ]
-            return _job(course, work, round_, parts=tuple(parts)), tuple(waiting)
+            absent = tuple(sorted(course.unheard(work)))
+            return _job(course, work, round_, parts=tuple(parts), absent=absent), tuple(waiting)
+    if absent := course.holding_up_tuning():
+        return _job(course, "give up", round_, absent=absent), ()
     if progress.due and (not progress.candidate or progress.forced or candidate_age_s >= CANDIDATE_S):
         return _job(course, "nominate", round_), ()
     return None, ()
@@ -83,6 +86,16 @@ def book(roster: Roster, job: Advance, keys: Sequence[str], result: Advanced) ->
     if isinstance(before, Progress) and before.subject("statistics") != after.subject("statistics"):
         for node, holding in list(roster.holdings.items()):
             roster.holdings.put(node, holding.changed(statistics=None, counted=()))
+
+
+def count_answers(roster: Roster, job: Advance, result: Advanced, now_s: float) -> None:
+    """A refused update counts against its node. Any other ends the wait for the node's classes."""
+    if not (result.refused or roster.refusals or roster.waits.since_s) or job.step not in ORDER:
+        return
+    for node in sorted(roster.members.keys() & {part.node for part in job.parts}):
+        roster.refusals.count(node, job.step, result.refused.get(node), now_s)
+        if node not in result.refused:
+            roster.waits.end(roster.holdings[node].classes)
 
 
 def _job(course: Course, step: Step, round_: int, **fields: Any) -> Advance:

@@ -3,6 +3,7 @@
 The papers' course is training in every round. The staged one goes from statistics to a trained head to fine-tuning,
 validates each model before it is adopted, and rests when validation stops improving. Its steps wait until the nodes
 that have answered hold every class between them, because a step without a class teaches the model to forget it.
+When a class is long overdue, only what cannot do that goes on: see `lacking` and `holding_up_tuning`.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -76,13 +77,13 @@ class Course(NamedTuple):
                 return Call("statistics", owing, set())
             # Training the head would be wasted while a node has yet to bring its first statistics of a new class.
             newcomers = (self.roster.holdings[node].classes for node in owing if not self.holds(node))
-            coming = set().union(*newcomers) - set(progress.head.classes)
+            coming = set().union(*newcomers) - set(progress.head.classes) - self.roster.waits.overdue
             if coming and progress.stage == "head" and not progress.candidate:
                 return Call("statistics", owing, coming)
         work: Work | None = "check" if progress.candidate else None if progress.stage == "rest" else progress.stage
         if not work:
             return Call(None, {}, set())
-        heard, lacking = {pending.node for pending in self.roster.waiting(work).values()}, self.lacking(work)
+        heard, lacking = {pending.node for pending in self.roster.waiting(work).values()}, self.unheard(work)
         useful = [node for node in offers if node not in heard and self.holds(node)]
         if heard:
             useful = self._adding_to(heard, useful)
@@ -93,6 +94,19 @@ class Course(NamedTuple):
         return holding.counted if self.card.has_generations else holding.classes
 
     def lacking(self, work: Work) -> set[str]:
+        """The classes that a step waits for. Statistics stand in to validate a head, but never to train one."""
+        unheard, progress = self.unheard(work), self.progress
+        if work == "check" and self.roster.waits.overdue and progress.is_one_generation():
+            return unheard - self.roster.waits.overdue
+        return unheard
+
+    def holding_up_tuning(self) -> tuple[str, ...]:
+        """The overdue classes for which fine-tuning is given up, since no statistics are taken while it lasts."""
+        overdue = self.roster.waits.overdue
+        tuning = self.card.has_generations and self.progress.stage == "train"
+        return tuple(sorted(overdue & self.unheard("train"))) if overdue and tuning else ()
+
+    def unheard(self, work: Work) -> set[str]:
         """The classes that the model has learnt and that no stored update of this kind speaks for."""
         if not self.staged or work == "statistics":
             return set()

@@ -55,6 +55,11 @@ class Progress(Record):
             return " ".join(model.weights.model for model in (self.candidate, self.adopted) if model)
         return f"{self.stage} {self.lineage}"
 
+    def is_one_generation(self) -> bool:
+        """Whether the candidate, the adopted model and the summed statistics all rest on the same features."""
+        backbones = (model and model.backbone for model in (self.candidate, self.adopted))
+        return bool(self.total) and all(it and it.model == self.subject("statistics") for it in backbones)
+
     def begin(self, stage: str, **fields: object) -> "Progress":
         fresh = {"optimiser": None, "steps": 0, "best": 0.0, "stale": 0, "lineage": self.lineage + 1}
         return self.changed(stage=stage, **fresh | fields)
@@ -85,7 +90,7 @@ class Part(Record):
     ever_counted: bool = False  # when it is taken out: in this generation or another
 
 
-Step = Work | Literal["begin", "grow", "nominate", "withdraw", "roll back"]
+Step = Work | Literal["begin", "grow", "nominate", "withdraw", "roll back", "give up"]
 
 
 class Advance(Record):
@@ -97,6 +102,7 @@ class Advance(Record):
     parts: tuple[Part, ...] = ()
     classes: tuple[str, ...] = ()  # that the fleet holds
     samples: int = 0  # likewise
+    absent: tuple[str, ...] = ()  # the classes that the step has stopped waiting for
 
 
 class Advanced(Record):

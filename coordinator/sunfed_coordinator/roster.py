@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 from sunfed.jobs import Work
 from sunfed.machine import Save
 from sunfed.records import MAX_CLASSES, Record
+from sunfed_coordinator.holdups import Refusals, Waits
 from sunfed_coordinator.state import Holding, Member, Pending, Stranger
 
 MAX_NODES = 100_000
@@ -35,6 +36,7 @@ class Roster:
     def __init__(self, saved: Mapping[str, Any], save: Callable[[Save], None]) -> None:
         self.members, self.holdings = Rows(Member, saved, save), Rows(Holding, saved, save)
         self.pending, self.strangers = Rows(Pending, saved, save), Rows(Stranger, saved, save)
+        self.refusals, self.waits = Refusals(), Waits(saved, save)
         self.classes = Counter(name for node in self.members for name in self.holdings[node].classes)
 
     def introduce(self, node: str, classes: tuple[str, ...]) -> str:
@@ -75,3 +77,4 @@ class Roster:
             self.classes[name] -= 1
             if not self.classes[name]:
                 del self.classes[name]
+                self.waits.end([name])

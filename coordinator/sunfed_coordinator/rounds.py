@@ -89,7 +89,7 @@ class Coordinator(Timed):
                 self._seating.accept(node, blob)
                 self._unsettled = True
             case Damaged(node, _) if node in self._seating.announced:
-                self._seating.refuse(node, "its update arrived damaged twice")
+                self._seating.blame(node, "its update arrived damaged twice", now_s)
             case Done(result):
                 self._collect(result)
             case Connected():
@@ -108,7 +108,7 @@ class Coordinator(Timed):
             case Offer():
                 self._hear_offer(node, message)
             case Update() if self.state.progress:
-                self._seating.hear(node, message, self.state.progress, self._largest_update_bytes)
+                self._seating.hear(node, message, self.state.progress, self._largest_update_bytes, self._now_s)
             case Decline() if seat and seat.invitation.round == message.round and not seat.answered:
                 self._seating.settle(node, refusal=message.reason or "declined")
 
@@ -139,7 +139,9 @@ class Coordinator(Timed):
         if offer.samples != member.samples or offer.margin_j > member.initial_j:
             self.roster.amend(node, samples=offer.samples, initial_j=max(offer.margin_j, member.initial_j))
         self._gathering.add(node, offer, self._now_s)
-        self._send(node, Standby(turn=offer.turn, reason=self.waiting_for))
+        self._send(
+            node, Standby(turn=offer.turn, reason=self.roster.refusals.reason(node, self._now_s) or self.waiting_for)
+        )
 
     def _name_stranger(self, node: str, problem: str, turn: int = 0) -> None:
         strangers, stranger = self.roster.strangers, Stranger(problem=problem)
@@ -151,6 +153,7 @@ class Coordinator(Timed):
     def _obey(self, record: Record) -> None:
         if isinstance(record, Trial):
             self.trial = record
+            self.roster.refusals.clear()
             self._publish_terms()
             self._out += [Send(node, self._terms) for node in self.roster.members if self._terms]
         elif isinstance(record, Orders):
@@ -176,6 +179,7 @@ class Coordinator(Timed):
                 self._publish_terms()
             case Advanced() if isinstance(job, Advance):
                 absorbing.book(self.roster, job, self._absorbing, result)
+                absorbing.count_answers(self.roster, job, result, self._now_s)
                 self._note(result.note, *(f"{node}: refused, as {why}" for node, why in result.refused.items()))
                 if job.step == "roll back":
                     done = len(self.orders.rollbacks) - len(self._rollbacks_due())
@@ -237,8 +241,12 @@ class Coordinator(Timed):
         if not gathering.is_complete(self.roster.members, at_least, wait_s, self._now_s):
             self._due(gathering.wake_at_s)
             return
-        offers = gathering.offers(self._now_s)
+        offers, waits, refusals = gathering.offers(self._now_s), self.roster.waits, self.roster.refusals
+        if waits.review(self._now_s):
+            self._unsettled = True
+            return self._advance()
         if progress := course.awakened(offers):
+            waits.end(waits.since_s)
             for node in course.newcomers(offers):
                 self.roster.amend(node, wakings=self.roster.members[node].wakings + 1)
             self._move(progress)
@@ -247,6 +255,11 @@ class Coordinator(Timed):
             self._absorbing = ()
             return self._start(job)
         call = course.call(offers)
+        if call.lacking and call.work and (call.work == "statistics" or self.roster.waiting(call.work)):
+            waits.begin(call.lacking, self._now_s)
+        if refusals:
+            rested = (node for node in call.offers if not refusals.reason(node, self._now_s, call.work))
+            call = call._replace(offers={node: call.offers[node] for node in rested})
         number, invitations = self.state.round + 1, dict[str, Invitation]()
         if call.work:
             invitations, cohort = inviting.invite(course, call.work, call, number, self.state.cohort, self.selector)

@@ -50,7 +50,7 @@ class Seating:
         self._reminder_s *= 2
         self.remind_at_s = now_s + self._reminder_s
 
-    def hear(self, node: str, update: Update, progress: Progress, largest_bytes: int) -> None:
+    def hear(self, node: str, update: Update, progress: Progress, largest_bytes: int, now_s: float) -> None:
         seat = self.seat(node)
         if not seat or seat.invitation.round != update.round:
             return self._act(Send(node, Receipt(round=update.round, refusal="this node has no seat in that round")))
@@ -60,9 +60,9 @@ class Seating:
         elif seat.subject != progress.subject(work):
             self.refuse(node, "it came after the model that it was for had been replaced")
         elif update.blob.size_bytes > largest_bytes:
-            self.refuse(node, f"{update.blob.size_bytes} bytes is more than the model could need")
+            self.blame(node, f"{update.blob.size_bytes} bytes is more than the model could need", now_s)
         elif work in ("train", "head") and not 0 < update.samples <= GROWTH * samples:
-            self.refuse(node, f"it claims {update.samples} samples, and offered {samples}")
+            self.blame(node, f"it claims {update.samples} samples, and offered {samples}", now_s)
         else:
             self.announced[node] = update
             self._act(Fetch(node, [update.blob]))
@@ -83,6 +83,12 @@ class Seating:
         if seat := self.seat(node):
             self.settle(node, refusal=refusal)
             self._act(Send(node, Receipt(round=seat.invitation.round, refusal=refusal)))
+
+    def blame(self, node: str, refusal: str, now_s: float) -> None:
+        """Refuse an update for a fault of its own, which the next one may well share."""
+        if seat := self.seat(node):
+            self._roster.refusals.count(node, seat.invitation.work or "train", refusal, now_s)
+        self.refuse(node, refusal)
 
     def refuse_outstanding(self, refusal: str) -> None:
         for node in sorted(self.outstanding):

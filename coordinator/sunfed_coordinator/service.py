@@ -13,7 +13,7 @@ from sunfed.messages import COORDINATOR
 from sunfed.records import Record
 from sunfed.service import Service
 from sunfed.settings import read_toml, validate
-from sunfed.task import Workbench
+from sunfed.task import Workbench, folder_fault
 from sunfed.units import DAY_S
 from sunfed_coordinator import orders
 from sunfed_coordinator.heard import Condition
@@ -72,7 +72,7 @@ class Operator:
         return told
 
     def _trial(self) -> Trial:
-        new = validate(CoordinatorSettings, read_toml(self._config), self._config)
+        new = validate(CoordinatorSettings, read_toml(self._config), self._config, needs_data=False)
         Subject.of(self._settings).require(Subject.of(new), self._settings.state_dir)
         self._coordinator.selector = own_selector(new)
         for key in sorted(CoordinatorSettings.model_fields.keys() - Trial.model_fields.keys()):
@@ -101,13 +101,17 @@ class Pruner:
 
 
 def serve(config: Path) -> None:
-    settings = validate(CoordinatorSettings, read_toml(config), config)
+    settings = validate(CoordinatorSettings, read_toml(config), config, needs_data=False)
     folder, selector = Path(settings.state_dir), own_selector(settings)
     bench = Workbench(task=settings.task, compute=settings.compute, seed=settings.seed, folder=str(folder / "work"))
     service = Service(COORDINATOR, folder, settings.broker, bench, None)
     service.run_job = partial(run_job, service.blobs, service.worker.run)
     _check_subject(service, settings)
     coordinator = Coordinator(settings, service.saved(), selector)
+    if settings.task.data and (fault := folder_fault(settings.task.data)):
+        if not coordinator.state.round:
+            raise InputError(f"{config}: task.data: {fault}.")
+        logger.warning("Models go untested until task.data is back: %s", fault)
     service.poll(Operator(config, settings, coordinator).changes, WATCH_S)
     service.poll(Pruner(service, settings.keep_days).step, PRUNE_S)
 

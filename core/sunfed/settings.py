@@ -15,17 +15,28 @@ from sunfed.records import Record
 Table = dict[str, Any]
 SettingsT = TypeVar("SettingsT", bound=Record)
 
+MAX_NAME_BYTES, MAX_PATH_BYTES = 255, 4095  # Linux's
+
 
 def locate(value: str, info: ValidationInfo) -> str:
     """Make a path absolute: from its file's folder if the file gave it, else from the working directory."""
     context = info.context or {}
     typed = any(value == given or (isinstance(given, list) and value in given) for given in context.get("typed", ()))
     expanded = os.path.expanduser(value)  # noqa: PTH111 - Path's own raises for a user that it does not know
-    return str((Path() if typed else context.get("folder", Path())).joinpath(expanded).absolute())
+    return str(_possible((Path() if typed else context.get("folder", Path())).joinpath(expanded).absolute()))
+
+
+def _possible(path: Path) -> Path:
+    """Python raises for such a path even when asked only whether it exists."""
+    if "\0" in str(path):
+        raise ValueError("a path cannot hold a NUL character. Remove it")
+    if len(bytes(path)) > MAX_PATH_BYTES or any(len(os.fsencode(name)) > MAX_NAME_BYTES for name in path.parts):
+        raise ValueError(f"a path may have {MAX_PATH_BYTES} bytes, and each name in it {MAX_NAME_BYTES}. Shorten it")
+    return path
 
 
 def _locate_unless_named(value: str, info: ValidationInfo) -> str:
-    return locate(value, info) if Path(value).suffix or len(Path(value).parts) > 1 else value
+    return locate(value, info) if _possible(Path(value)).suffix or len(Path(value).parts) > 1 else value
 
 
 Location = Annotated[str, AfterValidator(locate)]
@@ -66,10 +77,15 @@ def parse_overrides(assignments: Iterable[str]) -> Table:
     return table
 
 
-def validate(model: type[SettingsT], table: Table, source: Path, overrides: Table | None = None) -> SettingsT:
-    """Check the table that was read from `source`, with `overrides` laid over it."""
+def validate(
+    model: type[SettingsT], table: Table, source: Path, overrides: Table | None = None, needs_data: bool = True
+) -> SettingsT:
+    """Check the table that was read from `source`, with `overrides` laid over it.
+
+    A service that can wait for its data, which may be on a disk that is not mounted, sets `needs_data` to False.
+    """
     typed = dict(leaves(overrides or {}))
-    context = {"folder": source.parent, "typed": list(typed.values())}
+    context = {"folder": source.parent, "typed": list(typed.values()), "needs_data": needs_data}
     try:
         return model.model_validate(merge(table, overrides or {}), context=context)
     except ValidationError as error:

@@ -9,7 +9,9 @@ from sunfed import words
 from sunfed.clock import CLOCK, Clock, Mark
 from sunfed.history import Turn
 from sunfed.messages import Status
+from sunfed.setbacks import PAUSED
 from sunfed.store import Store
+from sunfed.task import NO_DATA
 from sunfed.units import DAY_S, HOUR_S, WH_J
 
 VERSION = 1  # of the JSON
@@ -109,6 +111,8 @@ class NodeView:
             "battery unknown": self.release is not None and not self.mains and self.share is None,
             f"battery under {LOW_SHARE:.0%}": self.share is not None and self.share < LOW_SHARE,
             "data allowance used up": bool(self.monthly_bytes and (self.used_bytes or 0) >= self.monthly_bytes),
+            "data folder unreadable": self.reason.startswith(NO_DATA),
+            "work keeps failing": self.reason.startswith(PAUSED),
         }
         return [trouble for trouble, present in found.items() if present]
 

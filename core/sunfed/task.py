@@ -1,5 +1,6 @@
 """Settings that say what is learnt, from which data and on which processor."""
 
+import os
 from pathlib import Path
 from typing import Literal
 
@@ -10,6 +11,18 @@ from sunfed.records import Count, Record, Text
 from sunfed.settings import Location, locate
 
 BUILT_IN = ("digits", "cifar10", "urban", "folder", "none")
+NO_DATA = "task.data cannot be read"  # a node's reason that starts so is a trouble in `sunfed status`
+
+
+def folder_fault(data: str) -> str:
+    """Say why a data folder cannot be listed, if it cannot."""
+    try:
+        os.scandir(data).close()
+    except (FileNotFoundError, NotADirectoryError):
+        return f"there is no folder {data}. Mount its disk, or give one that holds train/<class>/ or test/<class>/"
+    except OSError as error:
+        return f"{data}: {error.strerror}. Check its disk, and that this user may read it"
+    return ""
 
 
 class TaskSettings(Record):
@@ -42,13 +55,13 @@ class TaskSettings(Record):
         if not model:
             return model
         folder = locate(model, info)
-        return folder if Path(model).name != model or Path(folder).is_dir() else model
+        return folder if Path(model).name != model or os.path.isdir(folder) else model  # noqa: PTH112 - never raises
 
     @field_validator("data")
     @classmethod
-    def _exists(cls, data: str | None) -> str | None:
-        if data is not None and not Path(data).is_dir():
-            raise ValueError(f"there is no folder {data}. Give one that holds train/<class>/ or test/<class>/")
+    def _exists(cls, data: str | None, info: ValidationInfo) -> str | None:
+        if data is not None and (info.context or {}).get("needs_data") and (fault := folder_fault(data)):
+            raise ValueError(fault)
         return data
 
 

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from sunfed.jobs import attempt
+from sunfed_cli.commands import agent
 from sunfed_cli.main import main
 
 
@@ -47,6 +48,25 @@ def test_a_bad_setting_gets_one_message_with_its_remedy(refusal, tmp_path, assig
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("key", ["task.data", "task.model", "solar.trace", "fleet.profile"])
+@pytest.mark.parametrize("path", ["é" * 128, "a/" * 2100, "a\0b"], ids=["name", "path", "NUL"])
+def test_a_path_that_cannot_exist_is_refused(refusal, key, path):
+    assert f"--set: {key} = " in refusal("emulate", "--set", f"{key}={path}", "--out", "run")
+
+
+def test_a_data_folder_that_cannot_be_listed_is_refused_by_all_but_the_agent(refusal, tmp_path, monkeypatch):
+    (tmp_path / "loop").symlink_to("loop")
+    assert "symbolic links" in refusal("emulate", "--set", "task.data=loop")
+    (tmp_path / "hub.toml").write_text('task.data = "usb"\n')
+    assert "no folder" in refusal("coordinator", "--config", "hub.toml")
+    (tmp_path / "it.toml").write_text('name = "a"\npower.source = "mains"\ntask.data = "usb"\n')
+    assert "no folder" in refusal("doctor", "--config", "it.toml")
+    monkeypatch.setattr("sunfed.logs.log_to_stderr", lambda: None)
+    monkeypatch.setattr("sunfed_agent.service.serve", lambda settings, _: sys.exit(settings.workbench().pack()))
+    with pytest.raises(SystemExit, match="usb"):
+        agent.command(tmp_path / "it.toml")
+
+
 def test_a_fault_in_a_file_names_the_file(refusal, tmp_path):
     (tmp_path / "mine.toml").write_text("[solar]\ncloudyness = 0.2\n")
     assert "mine.toml: unknown key solar.cloudyness. Did you mean solar.cloudiness?" in refusal("emulate", "mine.toml")
@@ -73,7 +93,7 @@ def test_a_missing_extra_is_named_by_a_command_and_by_a_job(refusal, monkeypatch
     for module in ("serial", "timm", "amqtt"):
         monkeypatch.setitem(sys.modules, module, None)
     assert 'pip install ".[board]"' in refusal("sensors", "vedirect:/absent", "--json")
-    assert all('".[emulator]"' in refusal(command, "demo") for command in ("emulate", "compare"))
+    assert all('".[emulator]"' in refusal(command, "demo") for command in ("emulate", "compare", "size"))
     assert '".[learning]"' in refusal("profile", "--config", "absent.toml")
     failed = attempt(importlib.import_module, "timm")
     assert failed.cause == "input" and '".[learning]"' in failed.reason and "Jetson" in failed.reason

@@ -18,7 +18,7 @@ from sunfed.learning.images import decode
 from sunfed.learning.ledger import VALIDATION
 from sunfed.learning.trainer import Trainer
 from sunfed.moments import Moments
-from sunfed.task import ComputeSettings, TaskSettings, Workbench
+from sunfed.task import NO_DATA, ComputeSettings, TaskSettings, Workbench
 from sunfed_coordinator.learning.head_steps import trainable
 
 CARD = Card(task="folder", architecture="colour", taps=True, features=3, sizes=(Size(prune=0, macs=1, values=1),))
@@ -187,6 +187,44 @@ def test_a_sample_that_is_moved_while_a_job_reads_it_keeps_its_split(site):
     site.add("vixen", 300)
     after = site.splits()
     assert all(after[path.replace(f"{os.sep}fox{os.sep}", f"{os.sep}vixen{os.sep}")] == before[path] for path in before)
+
+
+@pytest.mark.parametrize("mounted_at", ["the folder's parent", "the folder", "train", "a class"])
+def test_a_disk_that_is_away_is_not_taken_for_deleted_images(site, tmp_path, mounted_at):
+    site.add("fox", 130), site.add("owl", 30)
+    (site.train / "owl").rename(tmp_path / "owls")
+    (site.train / "owl").symlink_to(tmp_path / "owls")
+    site.gather(max_samples=64)
+    warm = site.trainer()
+    stock = warm.run(Survey(stock=site.stock, held_out=(0.1, 0.1), features=3))
+    disk = {"train": site.train, "a class": tmp_path / "owls"}.get(mounted_at, site.train.parent)
+    disk.rename(tmp_path / "away")
+    if mounted_at in ("the folder", "train"):
+        disk.mkdir()
+    with pytest.raises(InputError, match=f"^{NO_DATA}"):
+        site.survey()
+    if mounted_at != "a class":  # whose images are all summed already
+        with pytest.raises(InputError, match=f"^{NO_DATA}"):
+            warm.run(Gather(card=CARD, backbone=BACKBONE, stock=stock, max_samples=100))
+    (tmp_path / "away").replace(disk)
+    site.assert_matches_its_files(site.gather())
+    assert site.passes == site.stock.samples == 128
+
+
+def test_a_folder_that_cannot_be_listed_is_not_skipped_unless_it_is_lost_and_found(site, monkeypatch):
+    site.add("fox", 10), site.add("lost+found", 1)
+    scandir, closed = os.scandir, ["lost+found"]
+
+    def guarded(path):
+        if str(path).endswith(tuple(closed)):
+            raise PermissionError(13, "Permission denied", path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", guarded)
+    assert site.survey().classes == ("fox",)
+    closed.append("fox")
+    with pytest.raises(InputError, match=f"^{NO_DATA}: .*fox: Permission denied"):
+        site.survey()
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def board(fleet, tmp_path, sunfed, monkeypatch):
         (root / folder).mkdir(parents=True)
     (root / "proc/mounts").write_text("/dev/mmcblk0p1 / ext4 rw 0 0\n")
     sunfed("enroll", "east", "--fleet", fleet.folder, "--power", "mains", "--set", f"power.system_root={root}")
-    monkeypatch.setattr(doctor, "check_torch", lambda device: devices.append(device) or Check("torch", True, ""))
+    monkeypatch.setattr(doctor, "check_torch", lambda device, _: devices.append(device) or Check("torch", True, ""))
     monkeypatch.setattr(doctor, "LEAST_FREE_GB", 0)
     config = fleet.folder / "nodes/east/agent.toml"
 
@@ -37,7 +37,10 @@ def test_a_sound_board_passes_and_a_jetson_must_use_its_gpu(board, broker):
     assert board.examine() == (0, {})
     (board.root / "etc/nv_tegra_release").touch()
     assert board.examine() == (0, {})
-    assert board.devices == ["auto", "cuda"]
+    assert board.devices == ["cuda"]  # off a Jetson, the digits need no torch
+    (board.root / "etc/nv_tegra_release").unlink()
+    board.config.write_text(f'task.name = "cifar10"\n{board.config.read_text()}')
+    assert board.examine() == (0, {}) and board.devices == ["cuda", "auto"]
 
 
 def test_each_failure_comes_with_its_remedy(board, sunfed, monkeypatch):
@@ -81,7 +84,7 @@ def test_a_clock_at_1970_and_a_full_or_unwritable_disk_fail(tmp_path, monkeypatc
 
 
 def test_torch_really_convolves():
-    check = doctor.check_torch("auto")
+    check = doctor.check_torch("auto", False)
     assert check.ok and "forward and backward" in check.detail
 
 
@@ -92,8 +95,9 @@ def test_torch_really_convolves():
 def test_a_broken_build_is_reported(tmp_path, monkeypatch, code, words):
     (tmp_path / "timm.py").write_text(code)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    check = doctor.check_torch("cuda")
+    check = doctor.check_torch("cuda", True)
     assert not check.ok and words in check.detail and "JetPack" in check.remedy
+    assert "JetPack" not in (remedy := doctor.check_torch("auto", False).remedy) and ".[learning]" in remedy
 
 
 def test_the_agent_never_imports_cryptography():

@@ -12,6 +12,9 @@ from sunfed.machine import Connected, Log, Received, Save, Send, Suspend, Tick, 
 from sunfed.messages import COORDINATOR, Noted, Offer, Report, Standby
 from sunfed.profile import load_profile
 from sunfed.radio import Radio, RadioSettings
+from sunfed.setbacks import PAUSED
+from sunfed.status import NodeView
+from sunfed.task import NO_DATA
 from sunfed.units import DAY_S, HOUR_S, WH_J
 from sunfed_agent import reporting
 from sunfed_agent.control.allowance import UPKEEP_BYTES, wire_bytes
@@ -269,3 +272,25 @@ def test_pruning_bounds_the_history_and_keeps_a_year_in_view(desk):
     assert times_s[:48] == [500 * DAY_S - 1800 * back for back in range(1, 49)]
     assert [at_s // HOUR_S for at_s in reversed(times_s[48:])] == list(range(100 * 24, 499 * 24))
     assert len(list(store.newest(Hour, "other"))) == 1
+
+
+def test_a_fault_that_someone_must_mend_is_a_trouble_even_while_the_battery_is_low(desk):
+    pole = Pole(desk, stored_wh=100)
+
+    def troubles():
+        pole.run(reporting.REPORT_S)
+        return NodeView.of("pole", pole.heard().status, 0).troubles()
+
+    means = pole.node.means
+    assert not troubles()
+    means.learn(problem=f"{NO_DATA}: it has gone")
+    assert troubles() == ["data folder unreadable"]
+    means.learn(problem="")
+    for _ in range(3):
+        means.setbacks = means.setbacks.after_failure("train", "NaN", pole.now_s)
+    assert troubles() == ["work keeps failing"]
+    means.setbacks = means.setbacks.lifted()
+    assert not troubles()
+    pole.handle(Received(COORDINATOR, Standby(turn=0, reason=f"{PAUSED}: its update was refused")))
+    pole.handle(Connected())
+    assert pole.reports[-1].status.reason.endswith("refused")

@@ -11,6 +11,6 @@ def command(config: Config) -> None:
     from sunfed_agent.settings import AgentSettings
     from sunfed_cli.power import sensor_factory
 
-    settings = validate(AgentSettings, read_toml(config), config)
+    settings = validate(AgentSettings, read_toml(config), config, needs_data=False)
     log_to_stderr()
     serve(settings, sensor_factory(settings, config))

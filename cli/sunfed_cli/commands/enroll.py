@@ -49,12 +49,6 @@ def _check(table: dict[str, Any], typed: dict[str, Any], fleet: Path) -> None:
     from sunfed.settings import merge, validate
     from sunfed_agent.settings import AgentSettings
 
-    # Stand-ins for what only the board will have.
-    table = merge(table, {} if "power" in typed else {"power": {"source": "mains"}})
-    table, typed = (merge(part, {"task": {"data": "/"}}) if _has_data(part) else part for part in (table, typed))
-    if validate(AgentSettings, table, fleet / "coordinator.toml", typed).power.source == "trace":
+    table = merge(table, {} if "power" in typed else {"power": {"source": "mains"}})  # it is filled in on the board
+    if validate(AgentSettings, table, fleet / "coordinator.toml", typed, needs_data=False).power.source == "trace":
         raise InputError("power.source = 'trace' would have a board spend sun that is not there. Use mains or battery.")
-
-
-def _has_data(table: dict[str, Any]) -> bool:
-    return isinstance(table.get("task"), dict) and isinstance(table["task"].get("data"), str)

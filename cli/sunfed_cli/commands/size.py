@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from sunfed import extras
 from sunfed.errors import InputError
 from sunfed_cli.options import Json, Overrides
 
@@ -24,6 +25,7 @@ def command(
     overrides: Overrides = None,
 ) -> None:
     """Find the smallest panels and batteries that a site needs."""
+    extras.require("emulator")
     from rich.console import Console
     from rich.progress import track
     from rich.table import Table

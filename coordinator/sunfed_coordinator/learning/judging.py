@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sunfed import tensors
+from sunfed import head, tensors
 from sunfed.errors import PeerError
 from sunfed.history import Score
+from sunfed.moments import Moments
 from sunfed.tensors import CLASSES, Tensors
 from sunfed_coordinator.progress import Part
 
 VALIDATION, TEST = 0, 1
+DRAWS = 1000  # for each class that is judged by its statistics
 
 
 class Verdict(NamedTuple):
@@ -44,6 +46,20 @@ def judge(parts: Sequence[Part], models: int, read: Callable[[str], Tensors], ma
             validation, test = (sum(recall.values()) / len(recall) if recall else None for recall in recalls)
             scores.append(Score(validation=validation or 0.0, test=test, by_class=recalls[VALIDATION]))
     return Verdict(scores, _widest(ranges), refused)
+
+
+def estimated_recalls(heads: Sequence[Tensors], total: Moments, classes: Sequence[str], seed: int) -> np.ndarray:
+    """For each head and class: its recall on features drawn about the class's mean, with the pooled covariance."""
+    variances, axes = np.linalg.eigh(total.scatter() / total.counts.sum())
+    noise = (np.random.default_rng(seed).standard_normal((DRAWS, len(axes))) * np.sqrt(variances.clip(min=0))) @ axes.T
+    recalls = np.zeros((len(heads), len(classes)))
+    for column, name in enumerate(classes):
+        row = total.classes.index(name)
+        features = (total.sums[row] / total.counts[row] + noise).astype(np.float32)
+        for at, weights in enumerate(heads):
+            predicted = np.array(tensors.unpack_names(weights[CLASSES]))[head.logits(weights, features).argmax(axis=1)]
+            recalls[at, column] = np.mean(predicted == name)
+    return recalls
 
 
 def _checked(report: Tensors, models: int, max_samples: int) -> tuple[list[str], np.ndarray]:

@@ -8,6 +8,8 @@ import numpy as np
 
 from sunfed import head, staging
 from sunfed.blobs import Blobs
+from sunfed.history import Score
+from sunfed.moments import Moments
 from sunfed.records import Blob
 from sunfed.tensors import CLASSES
 from sunfed_coordinator.learning import averaging, head_steps, judging
@@ -98,11 +100,16 @@ def _check(job: Advance, progress: Progress, blobs: Blobs) -> Advanced:
     new, old = scores if scores and not refused else (None, None)
     if ranges is not None:
         candidate = candidate.changed(ranges=write(blobs, {"ranges": ranges}))
-    validated = adopted.score.by_class.keys() & job.classes if adopted.score else set()
+    # A class must be validated if it was before, or if the candidate has no row for it.
+    dropped = set(adopted.weights.classes) - set(candidate.weights.classes)
+    validated = dropped.union(adopted.score.by_class if adopted.score else ()).intersection(job.classes)
+    absent = [name for name in job.absent if name not in dropped and name not in (new.by_class if new else ())]
     if refused:  # the rest may lack a class
         note = "the candidate was not adopted, since counts were refused"
-    elif unseen := sorted(validated.difference(new.by_class if new else ())):
+    elif unseen := sorted(validated.difference(new.by_class if new else (), absent)):
         note, new = f"the candidate was not adopted, since no node validated it on {', '.join(unseen[:5])}", None
+    elif absent:
+        return _check_by_statistics(job, progress.changed(candidate=candidate), blobs, scores, absent)
     elif new and old and new.validation < old.validation:
         note = f"the candidate was not adopted: {new.validation:.1%} against {old.validation:.1%} on validation data"
         progress = progress.changed(adopted=adopted.changed(score=old))
@@ -119,6 +126,34 @@ def _check(job: Advance, progress: Progress, blobs: Blobs) -> Advanced:
         progress = _rest(job, progress, blobs)
         note = "; ".join(filter(None, [note, "validation has stopped improving"]))
     return Advanced(progress=progress, refused=refused, note=note)
+
+
+def _check_by_statistics(
+    job: Advance, progress: Progress, blobs: Blobs, scores: list[Score], absent: list[str]
+) -> Advanced:
+    """Judge with estimates for the absent classes. Those enter no score, and the stage's patience is not spent."""
+    candidate, adopted = progress.candidate, progress.adopted
+    assert candidate and adopted and progress.total
+    heads = [read(blobs, model.weights.whole.digest) for model in (candidate, adopted)]
+    total = Moments.unpack(read(blobs, progress.total), job.card.features)
+    estimates = judging.estimated_recalls(heads, total, absent, job.trial.seed)
+    counted = [list(score.by_class.values()) for score in scores] or [[], []]
+    new, old = np.hstack([counted, estimates]).mean(axis=1)
+    if new < old:
+        outcome = f"not adopted: {new:.1%} against {old:.1%}"
+    else:
+        outcome, score = "adopted", scores[0] if scores else None
+        progress = progress.adopt(candidate.changed(score=score, round=job.round), job.trial.round.keep_models)
+    names = ", ".join(absent[:5])
+    figures = f"{estimates[0].mean():.0%} recall against {estimates[1].mean():.0%}"
+    note = f"no node validated {names}, so statistics stood in ({figures}); the candidate was {outcome}"
+    return Advanced(progress=progress.changed(candidate=None), note=note)
+
+
+def _give_up(job: Advance, progress: Progress, blobs: Blobs) -> Advanced:
+    assert progress.adopted
+    note = f"fine-tuning was given up, since no node could train on {', '.join(job.absent[:5])}"
+    return Advanced(progress=_restart_from(progress.adopted, job, progress.begin("rest"), blobs), note=note)
 
 
 def _rest(job: Advance, progress: Progress, blobs: Blobs) -> Progress:
@@ -166,4 +201,5 @@ _STEPS: dict[str, Callable[[Advance, Progress, Blobs], Advanced]] = {
     "nominate": _nominate,
     "check": _check,
     "roll back": _roll_back,
+    "give up": _give_up,
 }

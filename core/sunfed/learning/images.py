@@ -16,6 +16,7 @@ from PIL import ExifTags, Image, ImageOps
 from sunfed.errors import InputError
 from sunfed.learning.data import UNREADABLE, Dataset, Inputs, key_of
 from sunfed.runtime.predictions import IMAGE_SUFFIXES
+from sunfed.task import NO_DATA
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -24,9 +25,13 @@ CACHE_BYTES = 64 << 20
 
 
 def class_folders(split: Path) -> list[Path]:
-    if not split.is_dir():
-        return []
-    return sorted(path for path in split.iterdir() if path.is_dir() and not path.name.startswith("."))
+    try:
+        paths = sorted(path for path in split.iterdir() if _is_visible(path.name)) if split.is_dir() else []
+        for link in (path for path in paths if path.is_symlink() and not path.suffix):
+            link.stat()  # it may lead to a disk that is not mounted
+        return [path for path in paths if path.is_dir()]
+    except OSError as error:
+        raise _unlisted(error) from error
 
 
 def decode(path: str, image_px: int | None) -> np.ndarray:
@@ -111,11 +116,25 @@ class ImageFolder(Dataset):
 
 def _image_files(folder: Path) -> list[str]:
     found: list[str] = []
-    for parent, children, names in os.walk(folder):
-        children[:] = [name for name in children if not name.startswith(".")]
-        visible = (name for name in names if not name.startswith("."))
+    for parent, children, names in os.walk(folder, onerror=_refuse_unless_deleted):
+        children[:] = filter(_is_visible, children)
+        visible = filter(_is_visible, names)
         found += [f"{parent}{os.sep}{name}" for name in visible if name.lower().endswith(IMAGE_SUFFIXES)]
     return sorted(found)
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name != "lost+found"  # at the top of a disk, and closed to all but root
+
+
+def _refuse_unless_deleted(error: OSError) -> None:
+    """Skipping a folder would take its images out of the fleet's statistics."""
+    if not isinstance(error, FileNotFoundError):
+        raise _unlisted(error) from error
+
+
+def _unlisted(error: OSError) -> InputError:
+    return InputError(f"{NO_DATA}: {error.filename}: {error.strerror}. Check its disk, and that this user may read it")
 
 
 def _identity(path: str) -> tuple[int, float]:
