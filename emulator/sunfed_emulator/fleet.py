@@ -6,10 +6,11 @@ from functools import partial
 from pathlib import Path
 
 from sunfed.history import Round, Totals
+from sunfed.learning.trainer import Trainer
 from sunfed.messages import COORDINATOR, Message
 from sunfed.records import Record
 from sunfed.store import Store
-from sunfed.task import Shard, Workbench
+from sunfed.task import Workbench
 from sunfed.units import DAY_S
 from sunfed_coordinator.course import RESTING
 from sunfed_coordinator.jobs import own_selector
@@ -43,13 +44,13 @@ class Fleet:
             last.restore(devices)
             self.clock.now_s, self._began_cpu_s = last.now_s, self._began_cpu_s - last.cpu_s
         bench = Workbench(task=scenario.task, compute=scenario.compute, seed=scenario.seed, folder=str(folder / "work"))
-        workroom = Workroom(bench, self._blobs, self.clock, CITY_TOGETHER_S if scenario.city else 0.0)
+        workroom = Workroom(Trainer(bench, self._blobs), self.clock, CITY_TOGETHER_S if scenario.city else 0.0)
         world = World(self.clock, self.store, self._blobs, self._send, self._observe)
         trial = scenario.changed(round=scenario.round.changed(first_nodes=len(devices)))
         self.coordinator = Coordinator(trial, self.store.load(COORDINATOR), own_selector(trial))
         self._hub = Station(COORDINATOR, world, partial(workroom.do, None))
         self._hub.boot(self.coordinator)
-        works = (partial(workroom.do, Shard(index=index, of=len(devices))) for index in range(len(devices)))
+        works = workroom.for_nodes(len(devices), scenario.fleet.data)
         self._nodes = {
             device.name: NodeStation(device, scenario.budget, scenario.serving, world, work)
             for device, work in zip(devices, works, strict=True)

@@ -7,7 +7,7 @@ from pydantic import Discriminator, Field, Tag, field_validator
 from sunfed.errors import InputError
 from sunfed.radio import RadioSettings
 from sunfed.records import Amount, Record, Share
-from sunfed.settings import NameOrLocation
+from sunfed.settings import Location, NameOrLocation
 
 Positive = Annotated[float, Field(gt=0)]
 Range = tuple[Positive, Positive]
@@ -29,6 +29,9 @@ class FleetSettings(Record):
     )
     panel_scale: PerNode[Annotated[float, Field(ge=0, le=1e3)]] = Field(1, description="Multiplies the sun; or a list")
     profile: PerNode[NameOrLocation] = Field("orin-nano", description="The board's cost table; or a list")
+    data: tuple[Location, ...] | None = Field(
+        None, description="A list of each node's own data folder; `task.data` is then the coordinator's alone"
+    )
     work_scale: float = Field(1, gt=0, le=1e9, description="Multiplies the time and energy of training")
     start_charge: Share = Field(0.5, description="Charge at the start")
     restart_charge: float = Field(0.10, gt=0, le=1, description="Charge at which a node comes back from a blackout")

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from sunfed.errors import InputError
 from sunfed.settings import parse_overrides, read_toml, validate
-from sunfed.task import ComputeSettings, TaskSettings
+from sunfed.task import ComputeSettings, TaskSettings, folder_fault
 from sunfed_agent.control.settings import BudgetSettings
 from sunfed_coordinator.trial import Trial
 from sunfed_emulator.hardware import CitySettings, FleetSettings, LinkSettings
@@ -36,6 +36,18 @@ class Scenario(Trial):
         """A limit that the papers do not have would weaken their methods in a comparison."""
         if self.recipe.course == "fedavg" and "monthly_mb" not in self.budget.model_fields_set:
             self.__dict__["budget"] = self.budget.changed(monthly_mb=1e9)
+        return self
+
+    @model_validator(mode="after")
+    def _a_folder_for_each_node(self) -> "Scenario":
+        if (folders := self.fleet.data) is None:
+            return self
+        if self.task.name in ("digits", "urban", "none"):
+            raise ValueError(f"fleet.data is set, but task.name = {self.task.name!r} reads no folder. Try 'folder'")
+        if len(folders) != self.fleet.nodes:
+            raise ValueError(f"fleet.data lists {len(folders)} folders, and fleet.nodes is {self.fleet.nodes}")
+        if fault := next(filter(None, map(folder_fault, folders)), ""):
+            raise ValueError(f"fleet.data: {fault}")
         return self
 
     @model_validator(mode="after")

@@ -1,29 +1,42 @@
 """Does the emulated machines' jobs for real. Training jobs that end together are done as one batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 
-from sunfed.blobs import Blobs
 from sunfed.errors import InputError
 from sunfed.jobs import Failed, Train, attempt
 from sunfed.learning.schedule import Stop
 from sunfed.learning.trainer import Trainer
 from sunfed.records import Record
-from sunfed.task import Shard, Workbench
+from sunfed.task import Shard
 from sunfed_coordinator.jobs import run_job
 from sunfed_emulator.clock import VirtualClock
+from sunfed_emulator.stations import Work
 
 Deliver = Callable[[Record], None]
 
 
 class Workroom:
-    def __init__(self, bench: Workbench, blobs: Blobs, clock: VirtualClock, together_s: float) -> None:
+    def __init__(self, trainer: Trainer, clock: VirtualClock, together_s: float) -> None:
         """The end of training is held back by up to `together_s`, so that more of it can share a batch."""
-        self._trainer, self._blobs, self._clock, self._together_s = Trainer(bench, blobs), blobs, clock, together_s
+        self._trainer, self._blobs, self._clock, self._together_s = trainer, trainer.shop.blobs, clock, together_s
         self._waiting: list[tuple[tuple[Train, Shard | None, Stop | None], Deliver]] = []
 
+    def for_nodes(self, nodes: int, folders: Sequence[str] | None) -> Iterator[Work]:
+        """Each node has a shard of the task's data or, as in the field, a folder of its own."""
+        if folders is None:
+            yield from (partial(self.do, Shard(index=index, of=nodes)) for index in range(nodes))
+        shop = self._trainer.shop
+        for index, data in enumerate(folders or ()):
+            bench = shop.bench.changed(
+                task=shop.bench.task.changed(data=data), folder=str(shop.folder / f"node-{index}")
+            )
+            Path(bench.folder).mkdir(parents=True, exist_ok=True)
+            yield partial(Workroom(Trainer(bench, self._blobs, shop), self._clock, self._together_s).do, None)
+
     def do(self, shard: Shard | None, job: Record, share: float, deliver: Deliver) -> None:
-        """Do `share` of a node's job or, with no shard, of the coordinator's."""
+        """Do `share` of a job on a shard, or on all the trainer's data."""
         stop = None if share >= 1 else lambda done: done >= share
         if isinstance(job, Train):
             if not self._waiting:

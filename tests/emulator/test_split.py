@@ -1,9 +1,12 @@
+import csv
+
 import pytest
 
 import tiny_models
 from sunfed.errors import InputError
 from sunfed.learning.splitting import split
 from sunfed.task import TaskSettings
+from sunfed_emulator import api
 
 
 def test_each_image_goes_to_one_board_and_the_test_images_to_the_coordinator(tmp_path):
@@ -18,3 +21,30 @@ def test_each_image_goes_to_one_board_and_the_test_images_to_the_coordinator(tmp
     assert copies == sorted(path.parts[-3:] for path in data.glob("*/*/*"))
     with pytest.raises(InputError, match="already holds files"):
         list(split(task, 2, 0, tmp_path / "out"))
+
+
+def test_nodes_with_folders_of_their_own_learn_each_others_classes(tmp_path):
+    gate = tiny_models.write_images(tmp_path / "gate", train=60, test=0, classes=["red", "green"])
+    river = tiny_models.write_images(tmp_path / "river", train=90, test=0, classes=["blue"], seed=1)
+    task = {"name": "folder", "model": str(tiny_models.write_model(tmp_path / "model")), "image_px": 32}
+    fleet = {"nodes": 2, "data": [str(gate), str(river)]}
+    settings = {"task": task, "fleet": fleet, "rounds": 4, "compute.precision": "float32"}
+    summary = api.emulate("solar-cifar10", tmp_path / "run", settings)
+    with (tmp_path / "run" / "turns.csv").open() as file:
+        counted = {row["node"]: int(row["samples"]) for row in csv.DictReader(file) if row["work"] == "statistics"}
+    assert 64 <= counted["node-2"] <= 90 < counted["node-1"] <= 120
+    assert summary["accuracy"] > 0.9
+    assert [line.split(",")[0] for line in (tmp_path / "run" / "classes.csv").read_text().split()[1:]] == [
+        "blue",
+        "green",
+        "red",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("task", "folders", "message"),
+    [("digits", ["."] * 5, "reads no folder"), ("folder", ["."], "lists 1 folders"), ("folder", ["gone"] * 5, "gone")],
+)
+def test_folders_that_cannot_serve_are_refused(tmp_path, task, folders, message):
+    with pytest.raises(InputError, match=message):
+        api.emulate("demo", tmp_path / "run", {"task.name": task, "fleet.data": folders})

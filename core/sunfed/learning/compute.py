@@ -108,7 +108,7 @@ def time_step_s(mode: Mode, repeats: int = 4) -> float:
 
 
 def _keep_freed_memory() -> None:
-    """glibc would return each step's activations to the kernel, which then clears every page again for the next."""
+    """By default glibc returns each step's activations to the kernel, which clears every page again for the next."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows

@@ -38,8 +38,8 @@ SPLITS: tuple[Split, ...] = ("train", "test")
 class Trainer:
     """One serves any number of nodes: a result depends on the job and the shard, never on earlier jobs."""
 
-    def __init__(self, workbench: Workbench, blobs: Blobs) -> None:
-        self.shop = Workshop(workbench, blobs)
+    def __init__(self, workbench: Workbench, blobs: Blobs, lender: Workshop | None = None) -> None:
+        self.shop = Workshop(workbench, blobs, lender)
         self._applied: tuple[str, bytes] | None = None
 
     def run(self, job: WorkerJob, shard: Shard | None = None, stop: Stop | None = None) -> WorkerResult:
@@ -53,7 +53,9 @@ class Trainer:
             self._check(job.card)
         match job:
             case Survey():
-                if shard is None:  # a node's own folder may have changed since it was listed
+                if (
+                    shard is None and not shop.lender
+                ):  # in the field, a node's folder may have changed since it was listed
                     shop.list_again()
                 return stocktaking.survey(shop, job, shard)
             case Create():

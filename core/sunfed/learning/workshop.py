@@ -25,7 +25,9 @@ if TYPE_CHECKING:
 
 
 class Workshop:
-    def __init__(self, workbench: Workbench, blobs: Blobs) -> None:
+    def __init__(self, workbench: Workbench, blobs: Blobs, lender: "Workshop | None" = None) -> None:
+        """Emulated nodes with data of their own borrow a `lender`'s engines, which are too large for one each."""
+        self.lender = lender
         self.bench, self.blobs, self.folder = workbench, blobs, Path(workbench.folder)
         self.model = lru_cache(maxsize=3)(self.read)  # the nodes of a round all start from the same ones
         self._datasets: dict[Split, Dataset] = {}
@@ -40,13 +42,13 @@ class Workshop:
     def engine(self) -> "Engine":
         from sunfed.learning.engine import Engine
 
-        return Engine(self.bench.compute, self.folder)
+        return self.lender.engine if self.lender else Engine(self.bench.compute, self.folder)
 
     @cached_property
     def extractor(self) -> "Extractor":
         from sunfed.learning.extractor import Extractor
 
-        return Extractor(lambda: self.engine, self.bench.compute, self.folder)
+        return self.lender.extractor if self.lender else Extractor(lambda: self.engine, self.bench.compute, self.folder)
 
     def dataset(self, split: Split) -> Dataset:
         if split not in self._datasets:

@@ -31,7 +31,8 @@ class Inputs:
         readers: dict[str, tuple[Callable[[str], str], str]] = {"sunfed's code": (_own_code, "")}
         readers |= {f"the code of {spec}": (_plugin_code, spec) for spec in plugin_names(scenario)}
         readers |= {f"the profile {name}": (_profile, name) for name in _each(scenario.fleet.profile)}
-        paths = (scenario.task.data, scenario.task.model, *_each(scenario.solar.trace))
+        task = scenario.task
+        paths = (task.data, task.model, *(scenario.fleet.data or ()), *_each(scenario.solar.trace))
         readers |= {path: (_contents, path) for path in paths if path and Path(path).is_absolute()}
         for label, (read, name) in readers.items():
             if label not in self._known:
