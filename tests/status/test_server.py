@@ -1,8 +1,11 @@
+import gzip
+import hashlib
 import http.client
 import re
 import shutil
 import socket
 import subprocess
+import urllib.request
 from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -12,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from reporting_fleet import NASTY
 from sunfed.errors import InputError
-from sunfed_coordinator.report import server
+from sunfed_coordinator.report import page, server
 from sunfed_coordinator.settings import PageSettings
 
 ALERTS = Path(__file__).parents[2] / "examples" / "alerts.yml"
@@ -39,6 +42,16 @@ def test_it_answers_only_to_its_own_names_and_only_reads(ask):
     assert ask("/", "POST")[0] == ask("/", "PUT")[0] == 501
     assert ask("/store.sqlite")[0] == ask("/../coordinator.toml")[0] == 404
     assert ask("/rounds.csv")[1].startswith("round,time,")
+
+
+def test_browsers_keep_only_plotly_which_is_the_script_that_its_note_describes(tmp_path):
+    with server.serving(PageSettings(port=0), tmp_path) as address:
+        with urllib.request.urlopen(address + page.PLOTLY, timeout=60) as answer:
+            assert answer.headers["Content-Encoding"] == "gzip" and "immutable" in answer.headers["Cache-Control"]
+            script = gzip.decompress(answer.read())
+        with urllib.request.urlopen(address + "page.js", timeout=60) as answer:
+            assert answer.headers["Cache-Control"] == "no-store"
+    assert hashlib.sha256(script).hexdigest() in (Path(page.__file__).parent / "plotly" / "README.md").read_text()
 
 
 def test_metrics_keep_names_as_text_and_have_all_that_the_alerts_use(ask):

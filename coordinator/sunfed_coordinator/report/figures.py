@@ -143,7 +143,7 @@ def node(hours: Sequence[Row], marks: Mapping[str, Sequence[tuple[float, str]]],
     """One node's battery against its reserve, over its sun and load. `marks` are times and words, by kind."""
 
     def place(at_s: float) -> float | str:
-        return round(at_s / DAY_S, 3) if timeline.to_wall_s is None else f"{timeline.local(at_s):%Y-%m-%d %H:%M:%S}"
+        return round(at_s / DAY_S, 3) if timeline.to_wall_s is None else timeline.local(at_s).isoformat(" ")[:19]
 
     x = [place(row.at_s) for row in hours]
 
@@ -184,8 +184,9 @@ def coarsened(hours: Sequence[Row], most: int) -> tuple[Sequence[Row], int]:
     merged = []
     for _, group in groupby(hours, lambda row: row.at_s // (days * DAY_S)):
         rows, record = list(group), {}
-        for key in rows[0].record:
-            values = [row.record[key] for row in rows if row.record[key] is not None]
+        records = [row.record for row in rows]
+        for key in ("stored_j", "threshold_j", "solar_w", "load_w"):
+            values = [value for hour in records if (value := hour[key]) is not None]
             record[key] = (min(values) if key == "stored_j" else sum(values) / len(values)) if values else None
         merged.append(rows[len(rows) // 2]._replace(record=record))
     return merged, days

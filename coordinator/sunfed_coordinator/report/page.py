@@ -1,5 +1,6 @@
 """The page: served live, or written as one file. Either way it asks for nothing from outside."""
 
+import gzip
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -13,12 +14,18 @@ from sunfed_coordinator.report.sheets import Section, Sheet
 
 POINTS = 100_000  # shared between the nodes of a report, so that a large fleet's file stays quick to open
 LEAST_POINTS = 40
-SCRIPTS = ("page.js", "plotly.min.js")
+PLOTLY = "plotly-basic-4.2.0.min.js"
+SCRIPTS = ("page.js", PLOTLY)
+
+
+def gzipped_plotly() -> bytes:
+    return (files(__package__) / "plotly" / f"{PLOTLY}.gz").read_bytes()
 
 
 def script(name: str) -> str:
-    source = files("plotly") / "package_data" if name == "plotly.min.js" else files(__package__)
-    return (source / name).read_text(encoding="utf-8")
+    if name == PLOTLY:
+        return gzip.decompress(gzipped_plotly()).decode()
+    return (files(__package__) / name).read_text(encoding="utf-8")
 
 
 def render(title: str, sheet: Sheet | None = None, nodes: Iterable[Sheet] = ()) -> str:

@@ -8,7 +8,7 @@ import logging
 import socket
 import socketserver
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -26,6 +26,12 @@ logger = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 32
 PATIENCE_S = 20.0
+SCRIPT_TYPE = "text/javascript; charset=utf-8"
+FRESH_HEADERS = {"Cache-Control": "no-store"}
+PLOTLY_HEADERS = {
+    "Cache-Control": "max-age=31536000, immutable",
+    "Content-Encoding": "gzip",
+}  # its name has its version
 
 
 class _Server(socketserver.ThreadingTCPServer):
@@ -66,8 +72,10 @@ class _Handler(BaseHTTPRequestHandler):
             self._refuse(HTTPStatus.FORBIDDEN, "Use this machine's address, or add that host name to page.names.")
         elif not path:
             self._answer("text/html; charset=utf-8", page.render("sunfed").encode())
+        elif path == page.PLOTLY:
+            self._answer(SCRIPT_TYPE, page.gzipped_plotly(), headers=PLOTLY_HEADERS)
         elif path in page.SCRIPTS:
-            self._answer("text/javascript; charset=utf-8", page.script(path).encode())
+            self._answer(SCRIPT_TYPE, page.script(path).encode())
         elif path in tables.TABLES:
             self._send_table(path)
         elif path in ("metrics", "fleet.json", "node.json"):
@@ -110,11 +118,18 @@ class _Handler(BaseHTTPRequestHandler):
     def _refuse(self, status: HTTPStatus, text: str) -> None:
         self._answer("text/plain; charset=utf-8", text.encode(), status)
 
-    def _answer(self, content_type: str, body: bytes | None, status: HTTPStatus = HTTPStatus.OK) -> None:
+    def _answer(
+        self,
+        content_type: str,
+        body: bytes | None,
+        status: HTTPStatus = HTTPStatus.OK,
+        headers: Mapping[str, str] = FRESH_HEADERS,
+    ) -> None:
         self.send_response(status)
         self.send_header("Content-Type", content_type)
         self.send_header("X-Content-Type-Options", "nosniff")
-        self.send_header("Cache-Control", "no-store")
+        for name, value in headers.items():
+            self.send_header(name, value)
         if body is not None:
             self.send_header("Content-Length", str(len(body)))
         self.end_headers()

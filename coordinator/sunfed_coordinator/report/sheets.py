@@ -2,15 +2,17 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from itertools import groupby
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 from sunfed import words
 from sunfed.history import Hour, Round, Slept, Totals, Turn
+from sunfed.jobs import Config
 from sunfed.messages import COORDINATOR
 from sunfed.status import Overview, Timeline
-from sunfed.store import Store
+from sunfed.store import Row, Store
 from sunfed.units import HOUR_S, WH_J
 from sunfed_coordinator.heard import Sums
 from sunfed_coordinator.report import figures, tables
@@ -73,7 +75,6 @@ def node(store: Store, name: str, sums: Sums, timeline: Timeline, most: int = MA
     """`most` bounds the points in each line, and the rest in proportion."""
     hours, days = figures.coarsened(list(store.newest(Hour, name))[::-1], most)
     asked = [row for row in store.newest(Turn, name, SEARCHED_NODE_TURNS) if not row.record["unasked"]]
-    turns = [(row.at_s, Turn.model_validate(row.record)) for row in asked[:most]]
 
     def marks(worked: bool) -> list[tuple[float, str]]:
         rows = _evenly([row for row in asked if bool(row.record["work"]) == worked], most // 6)
@@ -82,16 +83,19 @@ def node(store: Store, name: str, sums: Sums, timeline: Timeline, most: int = MA
     naps = _evenly(list(store.newest(Slept, name)), most // 6)
     slept = [(at_s, f"slept {words.span(nap['duration_s'])}: {nap['reason']}") for _, at_s, nap in naps]
     figure = figures.node(hours, {"Worked": marks(True), "Sat out": marks(False), "Slept": slept}, timeline)
-    chosen = Counter(str(turn.config) for _, turn in turns if turn.config).most_common(1)
+    chosen = Counter(tuple(config.items()) for row in asked[:most] if (config := row.record["config"])).most_common(1)
     facts = [
         f"Updates: {sums.updates:,}, for {words.energy(sums.learning_j)}.",
-        *(f"Most often{' of late' * (len(asked) > most)}: {config}." for config, _ in chosen),
+        *(
+            f"Most often{' of late' * (len(asked) > most)}: {Config.model_validate(dict(config))}."
+            for config, _ in chosen
+        ),
         f"Sat out: {sums.sat_out:,}.",
         f"Slept: {sums.slept_s / HOUR_S:,.1f} h.",
         f"Inference: {sums.inferred:,.0f} samples, for {words.energy(sums.inference_j)}." * bool(sums.inferred),
         f"Each point is {words.span(days * 24 * HOUR_S)}: the lowest battery, and means of the rest." * bool(days),
     ]
-    spells = _spells(turns, timeline)[: min(MAX_SPELLS, most // 10)]
+    spells = list(islice(_spells(asked[:most], timeline), min(MAX_SPELLS, most // 10)))
     return Section(name, figure, "What it chose, latest first", spells, " ".join(filter(None, facts))).as_data()
 
 
@@ -99,18 +103,24 @@ def _evenly(rows: list[Any], most: int) -> list[Any]:
     return rows[:: -(-len(rows) // most) or 1]
 
 
-def _spells(turns: Sequence[tuple[float, Turn]], timeline: Timeline) -> list[dict[str, str]]:
+def _spells(turns: Sequence[Row], timeline: Timeline) -> Iterator[dict[str, str]]:
     """Successive turns that ended alike, but for the figures in a reason, share a row."""
-    spells = []
-    for _, group in groupby(turns, lambda pair: (pair[1].did, re.sub(r"\d+", "", pair[1].reason))):
-        times_s, alike = zip(*group, strict=True)
-        turn = alike[0]
-        spell = {
-            "Ended": timeline.words(times_s[0], dated=True),
+
+    def likeness(row: Row) -> tuple[Any, str]:
+        return row.record["config"] or row.record["work"], _without_figures(row.record["reason"])
+
+    for _, group in groupby(turns, likeness):
+        alike = list(group)
+        turn = Turn.model_validate(alike[0].record)
+        yield {
+            "Ended": timeline.words(alike[0].at_s, dated=True),
             "Turns": str(len(alike)),
             "Margin": "no limit" if turn.margin_j > 1e12 else f"{turn.margin_j / WH_J:,.3g} Wh",
-            "Planned": words.energy(sum(one.energy_j for one in alike)) if turn.work else "",
+            "Planned": words.energy(sum(row.record["energy_j"] for row in alike)) if turn.work else "",
             "Configuration, or why it sat out": turn.outcome,
         }
-        spells.append(spell)
-    return spells
+
+
+@lru_cache(256)
+def _without_figures(reason: str) -> str:
+    return re.sub(r"\d+", "", reason)
