@@ -1,7 +1,7 @@
 """The gauge against a simulated battery's true charge: `python benchmarks/gauge.py [SEEDS]`.
 
 "Offset alone" is worked out: what 10 mA adds to a plain count in the longest spell without a full charge.
-Seeds 1 to 3 were used in design, so these start at 100.
+Seeds 1 to 36 were used in design, so these start at 100.
 """
 
 import sys

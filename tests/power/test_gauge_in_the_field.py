@@ -14,6 +14,7 @@ def no_waiting_for_the_disk(monkeypatch):
     ("chemistry", "device", "offset_a"),
     [
         ("lifepo4", "ina228", 0.01),
+        ("lifepo4", "battery", -0.01),
         ("nmc", "ina228", -0.01),
         ("lead-acid", "ina228", 0.01),
     ],
@@ -23,7 +24,8 @@ def test_stays_within_five_points_for_30_days_of_offset_and_reboots(tmp_path, ch
     assert outcome.reboots > 20 and outcome.longest_without_full_days > 4
     assert outcome.worst_error <= 0.05
     assert outcome.worst_overstatement <= 0
-    assert outcome.known_share > 0.98 and outcome.mean_slack < 0.2  # a bound of zero would be safe, and useless
+    assert outcome.known_share > 0.98
+    assert outcome.mean_slack < (0.2 if device == "ina228" else 0.3)  # zero would be safe, and useless
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import errno
+import json
 import math
 import os
 
@@ -7,7 +8,7 @@ import pytest
 from power.fakes import rig_settings
 from sunfed.clock import Mark
 from sunfed_agent.power.devices.driver import Sample
-from sunfed_agent.power.memory import FILE, Memory
+from sunfed_agent.power.memory import FILE, LEARNED_FILE, Memory
 from sunfed_agent.power.rig import Rig
 
 WH = 3600
@@ -284,7 +285,35 @@ def test_a_full_disk_keeps_the_last_good_file_and_is_retried(tmp_path, monkeypat
         patch.setattr(os, "fsync", no_room)
         for now_s in (2000, 2100):
             memory.keep(kept.changed(seen_s=now_s), mark(now_s))
-    assert memory.load().kept == kept and [path.name for path in tmp_path.iterdir()] == [FILE]
+    assert memory.load().kept == kept and {path.name for path in tmp_path.iterdir()} == {FILE, LEARNED_FILE}
     assert caplog.text.count("No space left") == 1
     memory.keep(kept.changed(seen_s=2200), mark(2200))
     assert memory.load().kept.seen_s == 2200
+
+
+def test_the_file_of_the_first_release_opens_with_its_drift_and_gains_no_field(tmp_path):
+    Memory(tmp_path, "pack").keep(kept := full().rig.kept(), mark(20))
+    data = json.loads((tmp_path / FILE).read_bytes())
+    assert set(data["kept"]) == {"charge", "seen_s", "amps", "beside_w", "yield_wh"}
+    assert set(data["kept"]["charge"]) == {"low", "best", "high", "known", "borrowed", "may_borrow"}
+    data["kept"]["charge"] |= {"cycle": -0.2, "cycle_s": 9000.0, "drift": 0.06, "drift_s": 1.5 * 86400}
+    (tmp_path / FILE).write_text(json.dumps(data))
+    loaded = Memory(tmp_path, "pack").load().kept
+    assert loaded.charge == kept.charge and loaded.learned.drift_per_day == pytest.approx(0.03)
+
+
+def test_the_charge_outlives_the_loss_of_what_was_learned(tmp_path):
+    Memory(tmp_path, "pack").keep(full().rig.kept(), mark(20), closed=True)
+    (tmp_path / LEARNED_FILE).write_text("{")
+    bench = Bench(MPPT, Memory(tmp_path, "pack").load(), mark(140))
+    assert bench.run(charger(13.35, 1)) == pytest.approx(0.964, abs=0.002) and bench.best > 0.97
+
+
+@pytest.mark.parametrize(
+    ("chemistry", "stage", "drift_per_day"),
+    [("lifepo4", "float", 0.048), ("lifepo4", "absorption", 0), ("lead-acid", "float", 0)],
+)
+def test_current_at_full_is_drift_only_for_lithium_on_float(chemistry, stage, drift_per_day):
+    bench = Bench(MPPT | {"chemistry": chemistry})
+    bench.run(charger(14.2, 6.5 / 14.2 + 0.04, stage), 5 * 3600)
+    assert bench.best == 1 and bench.rig.kept().learned.drift_per_day == pytest.approx(drift_per_day, abs=0.005)

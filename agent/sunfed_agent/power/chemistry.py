@@ -4,7 +4,8 @@ Rested voltages, cut-offs and charging temperatures follow Libre Solar's BMS and
 common AGM table. Margins, efficiencies and resistances are our own cautious assumptions.
 """
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
+from operator import itemgetter
 from typing import NamedTuple
 
 Curve = tuple[tuple[float, float], ...]  # (rested volts, state of charge), both rising
@@ -20,7 +21,7 @@ class Chemistry(NamedTuple):
     charged_v: float  # held here with little current, it is full whatever anything says
     least_when_full: float
     margin_v: float  # meter error, hysteresis and the spread between makes
-    readable_below: float  # above this charge the curve is too flat to estimate from
+    rests_on_float: bool  # it then takes no current
     settle_s: float  # of discharge, until voltage no longer remembers the last charge
     ohm_ah: float  # the most resistance, with polarisation, of a cell of 1 Ah
     efficiency: tuple[float, float]  # of charging: the least, and the usual
@@ -34,6 +35,12 @@ class Chemistry(NamedTuple):
             return float(index > 0)
         (below_v, below), (above_v, above) = self.curve[index - 1 : index + 1]
         return below + (above - below) * (volts - below_v) / (above_v - below_v)
+
+    def volts_at(self, charge: float) -> float:
+        """The voltage of a rested cell."""
+        index = bisect_left(self.curve, charge, 1, len(self.curve) - 1, key=itemgetter(1))
+        (below_v, below), (above_v, above) = self.curve[index - 1 : index + 1]
+        return below_v + (above_v - below_v) * (charge - below) / (above - below)
 
 
 def _lithium(*volts: float) -> Curve:
@@ -56,7 +63,7 @@ CHEMISTRIES = {
         charged_v=3.5,
         least_when_full=0.97,
         margin_v=0.035,
-        readable_below=0.2,
+        rests_on_float=True,
         settle_s=1800,
         ohm_ah=0.3,
         efficiency=(0.98, 0.995),
@@ -73,7 +80,7 @@ CHEMISTRIES = {
         charged_v=4.17,
         least_when_full=0.95,
         margin_v=0.04,
-        readable_below=1,
+        rests_on_float=True,
         settle_s=1800,
         ohm_ah=0.4,
         efficiency=(0.98, 0.995),
@@ -90,7 +97,7 @@ CHEMISTRIES = {
         charged_v=2.35,
         least_when_full=0.93,
         margin_v=0.04,
-        readable_below=1,
+        rests_on_float=False,
         settle_s=4 * 3600,
         ohm_ah=0.5,
         efficiency=(0.8, 0.9),

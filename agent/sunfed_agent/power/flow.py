@@ -40,6 +40,12 @@ def offset_a(settings: PowerSettings) -> float:
     return settings.offset_a or (MONITOR_OFFSET_A if settings.monitor else CONTROLLER_OFFSET_A)
 
 
+def steady_error_a(settings: PowerSettings, pack: Pack) -> float:
+    """The most that an idle node's count may be off."""
+    estimated_w = settings.other_load_w + settings.base_load_w * (settings.board_on == "battery")
+    return offset_a(settings) + (0.0 if settings.monitor else LOAD_DOUBT * estimated_w / pack.nominal_v)
+
+
 def measured_sun_w(samples: Samples) -> float | None:
     controller, panel = samples.get("controller"), samples.get("panel")
     if controller and controller.solar_w is not None:

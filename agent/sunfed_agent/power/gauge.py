@@ -8,26 +8,26 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sunfed.records import Amount, Share
+from sunfed.records import Share
 from sunfed.units import DAY_S, HOUR_S
 from sunfed_agent.power.chemistry import Pack
 from sunfed_agent.power.devices.driver import Sample
+from sunfed_agent.power.estimate import UNKNOWN_SIGMA, Estimate, Learned
 from sunfed_agent.power.flow import Bounds, Flow
 
 TAIL_C_RATE = 0.02
 TAIL_S = 180.0
+LEAST_SPAN_S = 0.001  # two samples may bear one time
 WIRING_OHM = 0.03  # the most between the cells and where voltage is measured
 LEAST_BEFORE_FULL = 0.85  # a BMS that blocks charging looks like a full battery, but no charge went in
 TELLING = 0.3  # a lower bound above this, or an upper bound below it, is knowledge even without an anchor
 CLAIM_DOUBT = 0.05  # a monitor further above the upper bound than this is wrong
 CLAIMS_FULL = 0.99  # what a monitor shows after it has lost power
-DRIFT_MEMORY_S = 14 * DAY_S
-STEERING_S = DAY_S / 4  # of settled discharge, in which voltage draws the best estimate most of the way
 
 
 @dataclass
 class Charge:
-    """All that the gauge keeps across a reboot."""
+    """What the gauge keeps across a reboot, beside what its estimate has learned."""
 
     low: Share = 0.0
     best: Share = 0.5
@@ -35,11 +35,6 @@ class Charge:
     known: bool = False
     borrowed: bool = False  # `low` rests on a monitor's own figure
     may_borrow: bool = True
-    # The count between two full charges should be zero. What it is instead is drift, which `best` corrects for.
-    cycle: float | None = None
-    cycle_s: Amount = 0.0
-    drift: float = 0.0
-    drift_s: Amount = 0.0
 
 
 class Evidence(NamedTuple):
@@ -47,31 +42,41 @@ class Evidence(NamedTuple):
     ceiling: float
     full: bool
     claim: float | None
+    floating: bool
 
 
 class Gauge:
-    def __init__(self, pack: Pack, offset_a: float, charge: Charge) -> None:
+    def __init__(self, pack: Pack, offset_a: float, error_a: float, charge: Charge, learned: Learned) -> None:
+        """`offset_a` is the current sensor's, and `error_a` the most that the whole count may steadily be off."""
         self.pack, self.charge = pack, charge
+        most_drift_per_day = error_a * DAY_S / HOUR_S / pack.capacity_ah + pack.chemistry.leak_per_day
+        self.estimate = Estimate(pack.chemistry, most_drift_per_day, charge.best, learned)
         self.checked = False  # against the battery's voltage, since the start
         self._offset_per_s = offset_a / HOUR_S / pack.capacity_ah
-        self._discharging_s = self._tail_s = self._span_s = 0.0
+        self._discharging_s = self._tail_s = self._full_s = self._span_s = 0.0
         self._before: Evidence | None = None
 
+    def forget(self) -> None:
+        """Anything may have happened to the charge."""
+        self.charge = Charge()
+        self.estimate.restart(self.charge.best, UNKNOWN_SIGMA)
+
     def count(self, span_s: float, net_ah: Bounds, *, discharging: bool, measured: bool = True) -> None:
-        """Add the charge that flowed. `discharging` says that none can have gone in at any moment."""
+        """Add the charge that flowed.
+
+        `discharging` says that none can have gone in at any moment, and `measured` that the usual sensors counted it.
+        """
         charge, chemistry = self.charge, self.pack.chemistry
         low, best, high = (amp_hours / self.pack.capacity_ah for amp_hours in net_ah)
+        self.estimate.count(span_s, Bounds(low, best, high), measured)
         low = min(low, low * chemistry.efficiency[0]) - chemistry.leak_per_day * span_s / DAY_S
-        best = min(best, best * chemistry.efficiency[1])
-        if charge.cycle is not None:
-            charge.cycle, charge.cycle_s = charge.cycle + best if measured else None, charge.cycle_s + span_s
         charge.low = min(chemistry.least_when_full, max(0.0, charge.low + low))
         charge.high = min(1.0, max(charge.low, charge.high + high))
-        self._place_best(charge.best + best - span_s * charge.drift / (charge.drift_s + DAY_S / 2))
+        charge.best = min(charge.high, max(charge.low, self.estimate.charge))
         if charge.low <= 0 and charge.high >= 1:
             charge.known = False
         self._discharging_s = self._discharging_s + span_s if discharging else 0.0
-        self._span_s = span_s
+        self._span_s = max(span_s, LEAST_SPAN_S)
         self._tail_s += span_s if measured and span_s < TAIL_S else -self._tail_s
 
     def weigh(self, flow: Flow, sample: Sample, stage: str | None, cold: bool) -> None:
@@ -83,19 +88,25 @@ class Gauge:
         charge, was_known = self.charge, self.charge.known
         floor, ceiling = min(before.floor, now.floor), max(before.ceiling, now.ceiling)
         if ceiling < charge.low:  # a load that nothing sees, or a smaller battery than stated: the count is void
-            charge.low, charge.cycle = 0.0, None
+            charge.low = 0.0
         charge.high = ceiling if floor > charge.high else min(charge.high, ceiling)
         if before.claim is not None and now.claim is not None:
             self._hear_monitor(sorted((before.claim, now.claim)), flow, sample)
         charge.may_borrow &= before.claim is None and now.claim is not None
         charge.low = max(charge.low, min(floor, self.pack.chemistry.least_when_full))
         charge.known |= floor > 0 or charge.low >= TELLING or charge.high <= TELLING
-        fresh = charge.known and not was_known and not charge.borrowed
-        self._place_best((charge.low + charge.high) / 2 if fresh else charge.best)
-        if floor > 0:
-            self._steer(flow)
-        if before.full and now.full and (charge.high >= LEAST_BEFORE_FULL or not was_known):
-            self._synchronise(exact=flow.amps.high >= 0)
+        if self._discharging_s >= self.pack.chemistry.settle_s:
+            self.estimate.hear_volts(self._span_s, flow.volts / self.pack.cells, self._sag_v(flow.amps.best))
+        full = before.full and now.full and (charge.high >= LEAST_BEFORE_FULL or not was_known)
+        if full:
+            charge.low, charge.high = self.pack.chemistry.least_when_full, 1.0
+            charge.known, charge.borrowed = True, False
+        # A battery that has begun to discharge is still nearly full, but no longer exactly.
+        if full and flow.amps.high >= 0:
+            self._stay_full(now.floating)
+        else:
+            self.estimate.confine(charge.low, charge.high)
+            charge.best, self._full_s = self.estimate.charge, 0.0
         self.checked = True
 
     def _evidence(self, flow: Flow, sample: Sample, stage: str | None, cold: bool) -> Evidence:
@@ -115,18 +126,11 @@ class Gauge:
         claim = sample.soc
         if claim is not None and sample.counted_ah is not None:  # the monitor may have been told a larger capacity
             claim = min(claim, max(0.0, 1 + sample.counted_ah / pack.capacity_ah))
-        return Evidence(floor, ceiling, not cold and (floating or self._tail_s >= TAIL_S), claim)
+        return Evidence(floor, ceiling, not cold and (floating or self._tail_s >= TAIL_S), claim, floating)
 
     def _sag_v(self, amps: float) -> float:
         pack = self.pack
         return max(0.0, -amps) * (pack.chemistry.ohm_ah / pack.capacity_ah + WIRING_OHM / pack.cells)
-
-    def _steer(self, flow: Flow) -> None:
-        """Nudge the best estimate towards what voltage suggests. On LiFePO4's plateau it suggests nothing."""
-        chemistry, best = self.pack.chemistry, self.charge.best
-        rested_v = flow.volts / self.pack.cells + self._sag_v(flow.amps.best) * 2 / 3
-        if (suggested := chemistry.charge_at(rested_v)) < chemistry.readable_below:
-            self._place_best(best + (suggested - best) * min(1.0, self._span_s / STEERING_S))
 
     def _tapered(self, flow: Flow) -> bool:
         return flow.amps.best <= TAIL_C_RATE * self.pack.capacity_ah
@@ -138,25 +142,18 @@ class Gauge:
         refuted = least > charge.high + CLAIM_DOUBT or (least >= CLAIMS_FULL and not held_up and not tapered)
         if refuted and charge.borrowed:
             charge.low, charge.known, charge.borrowed = 0.0, False, False
+            self.estimate.restart(charge.high / 2, UNKNOWN_SIGMA)
         elif charge.may_borrow and not refuted and (most < CLAIMS_FULL or (held_up and tapered)):
             doubt = 1 - self.pack.chemistry.least_when_full + self._offset_per_s * (sample.since_full_s or 0)
             if math.isfinite(doubt):
-                charge.low, charge.best = min(charge.high, max(charge.low, least - doubt)), least
+                charge.low = min(charge.high, max(charge.low, least - doubt))
+                self.estimate.restart(least, min(1.0, doubt) / 2)
                 charge.known = charge.borrowed = True
         charge.low = min(charge.low, most)
 
-    def _synchronise(self, exact: bool) -> None:
-        """A battery that has begun to discharge is still nearly full, but no longer exactly."""
-        charge = self.charge
-        charge.low, charge.high, charge.known, charge.borrowed = self.pack.chemistry.least_when_full, 1.0, True, False
-        self._place_best(1.0 if exact else charge.best)
-        if not exact:
-            return
-        # The first cycle must be a real one, or the last of the first charge would pass for drift.
-        if charge.cycle is not None and (charge.drift_s or charge.cycle_s > DAY_S / 4):
-            kept = math.exp(-charge.cycle_s / DRIFT_MEMORY_S)
-            charge.drift, charge.drift_s = kept * charge.drift + charge.cycle, kept * charge.drift_s + charge.cycle_s
-        charge.cycle = charge.cycle_s = 0.0
-
-    def _place_best(self, best: float) -> None:
-        self.charge.best = min(self.charge.high, max(self.charge.low, best))
+    def _stay_full(self, floating: bool) -> None:
+        chemistry = self.pack.chemistry
+        self._full_s = self._full_s + self._span_s if self._span_s < TAIL_S else 0.0
+        at_rest = floating and chemistry.rests_on_float and self._full_s >= chemistry.settle_s
+        self.estimate.hear_full(self._span_s, at_rest)
+        self.charge.best = 1.0

@@ -6,7 +6,18 @@ import math
 from sunfed.clock import Mark
 from sunfed.units import DAY_S, HOUR_S, WH_J
 from sunfed_agent.power.devices.driver import Sample
-from sunfed_agent.power.flow import CONVERSION, Bounds, Flow, Samples, UnusableError, measured_sun_w, offset_a, work_out
+from sunfed_agent.power.estimate import Learned
+from sunfed_agent.power.flow import (
+    CONVERSION,
+    Bounds,
+    Flow,
+    Samples,
+    UnusableError,
+    measured_sun_w,
+    offset_a,
+    steady_error_a,
+    work_out,
+)
 from sunfed_agent.power.gap import Gap, Yield, cross
 from sunfed_agent.power.gauge import Charge, Gauge
 from sunfed_agent.power.holds import Holds
@@ -27,7 +38,8 @@ class Rig:
         self._suspend_w = suspend_w
         self._settings, self._pack, self._stale_s = settings, settings.battery(), stale_s
         self.role = "monitor" if settings.monitor else "controller"  # the device that the gauge counts from
-        self._gauge = Gauge(self._pack, offset_a(settings), copy.copy(saved.kept.charge) if saved else Charge())
+        charge, learned = (copy.copy(saved.kept.charge), saved.kept.learned) if saved else (Charge(), Learned())
+        self._gauge = Gauge(self._pack, offset_a(settings), steady_error_a(settings, self._pack), charge, learned)
         self._holds = Holds(self._pack)
         self._yield = Yield(saved.kept.yield_wh if saved else None)
         self._beside_w = saved.kept.beside_w if saved else 0.0
@@ -43,6 +55,8 @@ class Rig:
         self._means_w: tuple[float | None, float | None] = None, None
         if saved:
             self._resume(saved, start)
+        else:
+            self._gauge.forget()
 
     def observe(self, now_s: float, samples: Samples, board_w: float | None, slept_s: float = 0.0) -> None:
         """`board_w` is the board's mean while awake since the last call; `slept_s` of that time it was suspended."""
@@ -105,6 +119,7 @@ class Rig:
             amps=self._amps,
             beside_w=max(0.0, self._beside_w),
             yield_wh=self._yield.total_wh,
+            learned=self._gauge.estimate.learned(),
         )
 
     def _resume(self, saved: Saved, start: Mark) -> None:
@@ -115,8 +130,7 @@ class Rig:
         if not saved.closed:
             charge.low = max(0.0, charge.low - SAVE_STEP)
         if rebooted and start.wall_s < saved.mark.wall_s:  # the clock was lost, and with it the outage's length
-            charge.low, charge.high, charge.known, charge.cycle = 0.0, 1.0, False, None
-            charge.borrowed, charge.may_borrow = False, True
+            self._gauge.forget()
         elif rebooted and not saved.closed:  # a clock restored from disk hides an outage, in which other loads ran
             self._gap.most_load_wh += self._settings.other_load_w * DAY_S / HOUR_S
 
@@ -144,7 +158,7 @@ class Rig:
         if brief:  # too short for a counter's steps, and for the weather to have changed much
             net_ah = net_ah._replace(best=(self._amps + flow.amps.best) / 2 * hours)
         dark = self._flow is not None and self._flow.solar_w == flow.solar_w == solar_wh == 0
-        self._gauge.count(gap.span_s, net_ah, discharging=dark, measured=brief or solar_wh is not None)
+        self._gauge.count(gap.span_s, net_ah, discharging=dark, measured=brief or counted_ah is not None)
         if self._flow:
             self._sum(gap.span_s, None if solar_wh is None else solar_wh / hours, gap.load_wh / hours)
         else:
