@@ -117,6 +117,8 @@ def _check(job: Advance, progress: Progress, blobs: Blobs) -> Advanced:
         note = "" if new else "the nodes have no validation data yet, so the model was adopted unchecked"
         progress = progress.adopt(candidate.changed(score=new, round=job.round), job.trial.round.keep_models)
     progress = progress.changed(candidate=None)
+    if new and adopted.score and new.by_class.keys() != adopted.score.by_class.keys():
+        progress = progress.changed(best=0.0)  # a score on other classes is no mark to beat
     if new and new.validation >= progress.best + settings.least_gain:
         progress = progress.changed(best=new.validation, stale=0)
     elif progress.steps or refused:
