@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from sunfed import head
 from sunfed.jobs import Config, Train
 from sunfed.learning.creation import create
 from sunfed.learning.data import Arrays, Design
@@ -30,7 +31,7 @@ from sunfed.learning.stages import freeze
 from sunfed.learning.tasks import PAPER_MODEL
 from sunfed.methods import Recipe
 from sunfed.task import ComputeSettings
-from sunfed.tensors import HEAD_BIAS, HEAD_WEIGHT, Tensors
+from sunfed.tensors import Tensors
 
 
 def plain_loop(job: Train, model: Tensors, data: Arrays, rows: np.ndarray) -> tuple[Tensors, float]:
@@ -64,7 +65,7 @@ def ridge_head(found: np.ndarray, labels: np.ndarray) -> Tensors:
     standard, wanted = (found - mean) * scale, np.eye(labels.max() + 1)[labels]
     dual = np.linalg.solve(standard @ standard.T + 1000 * np.eye(len(found)), wanted - wanted.mean(axis=0))
     weight = (6 * dual.T @ standard * scale).astype(np.float32)  # least squares gives scores too flat for a softmax
-    return {HEAD_WEIGHT: weight, HEAD_BIAS: -weight @ mean}
+    return {head.WEIGHT: weight, head.BIAS: -weight @ mean}
 
 
 def main() -> None:
@@ -88,7 +89,7 @@ def main() -> None:
         model |= ridge_head(features(judge, job, model, data, for_head), data.labels[for_head])
 
         def accuracy(trained: Tensors) -> float:
-            scores = features(judge, job, model | trained, data, held_out) @ model[HEAD_WEIGHT].T + model[HEAD_BIAS]
+            scores = features(judge, job, model | trained, data, held_out) @ model[head.WEIGHT].T + model[head.BIAS]
             return float((scores.argmax(axis=1) == data.labels[held_out]).mean())
 
         print(f"{options.image_px} px, batch 32, {len(rows)} images; accuracy before training {accuracy({}):.1%}")

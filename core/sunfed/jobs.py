@@ -10,6 +10,8 @@ from sunfed.errors import InputError, PeerError
 from sunfed.methods import Batch, Epochs, Frozen, Prune, Recipe
 from sunfed.records import Amount, Blob, Classes, Count, Digest, Record, Share, Text
 
+MAX_FEATURES = 4096
+
 # What a round asks for: gradient training, feature statistics, the head's gradient, or validation counts.
 Work = Literal["train", "statistics", "head", "check"]
 
@@ -59,7 +61,7 @@ class Card(Record):
     std: Annotated[tuple[Annotated[float, Field(gt=0)], ...], Field(max_length=4)] = ()
     pretrained: bool = False
     taps: bool = False  # features are pooled from several layers, where the papers' recipe takes the last one
-    features: Annotated[int, Field(ge=1, le=4096)]
+    features: Annotated[int, Field(ge=1, le=MAX_FEATURES)]
     # The whole model first, then each pruning ratio and frozen depth that it supports.
     sizes: Annotated[tuple[Size, ...], Field(min_length=1, max_length=128)]
 

@@ -15,7 +15,6 @@ Tensors = dict[str, np.ndarray]
 
 HEADER, PLAIN_HEADER = b"SFT1", b"SFP1"
 CLASSES = "classes"  # in a model: the names of the head's rows, as JSON
-HEAD_WEIGHT, HEAD_BIAS = "head.weight", "head.bias"
 
 
 def encode(tensors: Tensors, compress: bool = True) -> bytes:

@@ -1,29 +1,25 @@
-"""The first model of a fleet, and the card that describes it."""
+"""The first model of a fleet that learns in torch, and the card that describes it."""
 
 import logging
 from collections.abc import Iterator, Sequence
 
 import torch
 
+from sunfed import head
 from sunfed.errors import InputError
-from sunfed.jobs import Card, Size
-from sunfed.learning import own, small
+from sunfed.jobs import MAX_FEATURES, Card, Size
+from sunfed.learning import own
 from sunfed.learning.data import Design
 from sunfed.learning.models import Network, build_own, count_macs
 from sunfed.learning.stages import depths, freeze
-from sunfed.learning.tasks import MLP
 from sunfed.methods import Recipe
 from sunfed.records import seed_for
-from sunfed.tensors import CLASSES, HEAD_BIAS, HEAD_WEIGHT, Tensors, pack_names
+from sunfed.tensors import CLASSES, Tensors, pack_names
 
 log = logging.getLogger(__name__)
 
-MAX_FEATURES = 4096  # as `Card` has it
-
 
 def create(task: str, design: Design, classes: Sequence[str], recipe: Recipe, seed: int) -> tuple[Card, Tensors]:
-    if design.architecture == MLP:
-        return small.create(task, design, classes, recipe, seed)
     torch.manual_seed(seed_for("create", seed))
     rows = max(len(classes), 1)  # a network without outputs cannot be traced
     pretrained = design.architecture != own.OWN or own.opened(design)[0].pretrained is not None
@@ -55,8 +51,8 @@ def create(task: str, design: Design, classes: Sequence[str], recipe: Recipe, se
         features=features,
         sizes=tuple(_sizes(network.requires_grad_(), recipe, staged)),
     )
-    head = {name: model[name][: len(classes)] for name in (HEAD_WEIGHT, HEAD_BIAS)}
-    return card, model | head | {CLASSES: pack_names(classes)}
+    linear = {name: model[name][: len(classes)] for name in (head.WEIGHT, head.BIAS)}
+    return card, model | linear | {CLASSES: pack_names(classes)}
 
 
 def _prepare(network: Network) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from sunfed import head
 from sunfed.blobs import write_atomically
 from sunfed.errors import InputError
 from sunfed.jobs import Card
@@ -18,7 +19,7 @@ from sunfed.runtime.arrays import Forward, disagreement
 from sunfed.runtime.intake import Intake
 from sunfed.runtime.sessions import Session
 from sunfed.task import ComputeSettings
-from sunfed.tensors import CLASSES, HEAD_BIAS, HEAD_WEIGHT, Tensors, pack_names
+from sunfed.tensors import CLASSES, Tensors, pack_names
 
 if TYPE_CHECKING:
     from sunfed.learning.compute import Mode
@@ -166,7 +167,7 @@ class Forwards:
 
 def load_backbone(engine: "Engine", card: Card, backbone: Tensors) -> tuple["Network", "Mode"]:
     """Return a network with a blank head. It is the engine's own, and lasts until the engine's next job."""
-    head = {HEAD_WEIGHT: np.zeros((1, card.features), np.float32), HEAD_BIAS: np.zeros(1, np.float32)}
+    blank = {head.WEIGHT: np.zeros((1, card.features), np.float32), head.BIAS: np.zeros(1, np.float32)}
     nothing = Arrays((), np.empty(0, np.int64), np.empty(0))
-    network, feed = engine.load(card, backbone | head | {CLASSES: pack_names(["blank"])}, nothing)
+    network, feed = engine.load(card, backbone | blank | {CLASSES: pack_names(["blank"])}, nothing)
     return network, feed.mode
