@@ -37,6 +37,10 @@ def main() -> None:
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
     except ModuleNotFoundError as error:
         _refuse(extras.remedy(error))
+    except OSError as error:
+        if error.filename is None:
+            raise
+        _refuse(f"{error.filename!s:.300}: {error.strerror}. Check that path, and that this user may use it.")
 
 
 def _refuse(message: str) -> None:

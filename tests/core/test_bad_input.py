@@ -107,3 +107,8 @@ def test_help_and_the_agent_import_nothing_heavy():
         "print(*sorted({'torch', 'numpy', 'pandas', 'plotly', 'cryptography'} & sys.modules.keys()))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"
+
+
+@pytest.mark.parametrize("command", ["status", "report", "export", "emulate", "init"])
+def test_a_path_that_the_system_refuses_is_named(refusal, command):
+    assert "too long" in refusal(command, "x" * 300)
