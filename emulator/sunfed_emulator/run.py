@@ -85,7 +85,7 @@ def _claim(scenario: Scenario, folder: Path) -> Iterator[None]:
             if old.get(key) != new.get(key):
                 raise InputError(
                     f"{folder} holds a different run: its {key} is {old.get(key)!r}, not {new.get(key)!r}. "
-                    "Give --out a new folder."
+                    f"Give --out a new folder, or give {path} as the scenario to go on with that run."
                 )
         yield
 
