@@ -35,6 +35,7 @@ class Supply(Sensor):
         self.off_s = self.asleep_s = self.learning_j = 0.0
         self.naps = self.blackouts = 0
         self._wake_s = now_s
+        self._warmth_c: float | None = None  # in the latest step
         self._meter: tuple[float, float, float]  # the time, and the solar and load energy, at the last reading
         self._start_meter()
 
@@ -96,7 +97,7 @@ class Supply(Sensor):
         stored_j = battery.stored_j * (self._rated_j / battery.capacity_j)
         if error := self.fleet.gauge_error:
             stored_j = min(self._rated_j, max(0.0, stored_j + error * self._rated_j))
-        return Reading(stored_j, self._rated_j, *self._powers_w)
+        return Reading(stored_j, self._rated_j, *self._powers_w, warmth_c=self._warmth_c)
 
     def recall(self, now_s: float) -> Iterator[tuple[float, Reading]]:
         """What an idle twin of this node read over the days before."""
@@ -130,11 +131,8 @@ class Supply(Sensor):
         if begin_s + (step + 1) * step_s <= self.now_s:  # rounding, on the very edge of a step
             step += 1
         index = step % len(power_w)
-        return (
-            begin_s + (step + 1) * step_s,
-            power_w[index],
-            air_c is not None and air_c[index] < self.fleet.charge_min_c,
-        )
+        self._warmth_c = warmth_c = None if air_c is None else air_c[index] - self.fleet.charge_min_c
+        return begin_s + (step + 1) * step_s, power_w[index], warmth_c is not None and warmth_c < 0
 
     def _take(self, energy_j: float) -> float:
         share = 1.0 if self.mains else self.battery.run(0.0, energy_j, 1.0)

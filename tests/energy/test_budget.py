@@ -86,6 +86,17 @@ def test_sun_that_a_frozen_battery_refuses_is_not_counted_on():
     )  # the sun carries the load, and sleep would store nothing
 
 
+def test_a_cold_battery_keeps_four_more_days_of_sleep():
+    def sleeps_below_wh(warmth_c):
+        budget = lived(72)
+        budget.observe(reading(100)._replace(warmth_c=warmth_c), 3 * DAY + 1, 0)
+        return next(wh for wh in range(240, 0, -1) if budget.nap(reading(wh), 3 * DAY + 3600))
+
+    usual_wh = sleeps_below_wh(None)
+    extra_wh = [sleeps_below_wh(warmth_c) - usual_wh for warmth_c in (20, 5, 2.5, 0, -30)]
+    assert extra_wh == pytest.approx([0, 0, 30, 61, 61], abs=1)  # 96 h at 0.6 W, and its losses
+
+
 def test_the_base_load_does_not_depend_on_the_planned_watts():
     budget = Budget(BudgetSettings(), ())
     for step in range(145):

@@ -234,6 +234,14 @@ def test_heat_cold_and_faults_hold_with_hysteresis():
     assert "cut-off" in bench.reading.hold
 
 
+def test_the_budget_hears_how_near_the_battery_is_to_frost():
+    bench, warmths_c = full(), []
+    for fields in ({}, {"battery_c": 2, "case_c": 20}, {"case_c": 20}):
+        bench.run(charger(13.4, 0.5, **fields))
+        warmths_c.append(bench.reading.warmth_c)
+    assert warmths_c == [None, -3, 15]
+
+
 def test_a_makers_table_replaces_ours():
     bench = Bench(MPPT | {"rested_v": (12.0, 13.0, 14.0)})
     assert bench.run(charger(13.14, 0, "off"), 1900) == pytest.approx(0.5)

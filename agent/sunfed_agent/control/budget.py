@@ -112,7 +112,8 @@ class Budget:
             return None
         needed_j = MOST_FLOOR * capacity_j
         if climate := self._forecast.climate(now_s):
-            if likely_j >= needed_j + climate.darkest_j or climate.load_w[hour % 24] <= suspend_w:
+            ample_j = needed_j + climate.darkest_j + self._forecast.frost_j
+            if likely_j >= ample_j or climate.load_w[hour % 24] <= suspend_w:
                 return None
             if len(self.weather.hours) >= 24:  # before that, hours not yet seen would pass for a dark spell
                 needed_j = self._forecast.survival_j(climate, now_s, capacity_j)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sunfed.units import HOUR_S
+from sunfed.units import DAY_S, HOUR_S
 from sunfed_agent.control.settings import BudgetSettings
 from sunfed_agent.control.weather import DAYLIGHT_W, Weather
 
@@ -26,6 +26,10 @@ ENOUGH_TODAY, ENOUGH_LAST_DAY = 0.04, 0.2
 # Whatever the forecast, a node keeps enough to sleep through two sunless days and the nights around them: snow on
 # the panel gives no warning. The lower bound covers a gauge that reads ten points high.
 SUNLESS_S, LEAST_FLOOR, MOST_FLOOR = 66 * HOUR_S, 0.12, 0.25
+# A frozen battery takes no charge while the cold lasts. As its mean warmth falls from mild to bitter, the node keeps
+# enough to sleep through up to four more days. Three left blackouts on the tuning sites; each costs time awake.
+MILD_C, BITTER_C, FROST_S, MOST_FROST_FLOOR = 5.0, 0.0, 4 * DAY_S, 0.75
+WARMTH_MEMORY_H = 24
 
 Span = tuple[float, float]  # a value at the start of the hour, and at its end
 
@@ -55,6 +59,8 @@ class Forecast:
         self._capacity_j = 0.0
         self._last_day = 1.0
         self._today: float | None = None
+        self._warmth_c: float | None = None
+        self.frost_j = 0.0  # what cold adds to the survival level, at most
 
     def climate(self, now_s: float) -> Climate | None:
         """None until sun and load have been measured. Call it before the other methods."""
@@ -62,6 +68,8 @@ class Forecast:
         if hour != self._hour or known != self._known:
             if hour // 24 != self._day or known < 48 or not self._climate:
                 self._climate, self._day = self._study(hour), hour // 24
+            if self._weather.warmth_c is not None:
+                self._feel(self._weather.warmth_c, hour - self._hour)
             self._hour, self._known, self._spans = hour, known, {}
             if self._climate:
                 self._last_day, self._today = self._look_back(self._climate, hour)
@@ -71,7 +79,7 @@ class Forecast:
         """What the node needs to stay awake through dull days."""
         if "reserve" not in self._spans_for(capacity_j):
             span = self._need(climate, self._dull(), climate.load_w, self._settings.floor * capacity_j)
-            if any(self._must_be_awake):  # sleep is no way out here, so learning must leave more
+            if self.frost_j or any(self._must_be_awake):  # then survival may need more than that
                 start_j, end_j = self._survival(climate)
                 span = max(span[0], start_j), max(span[1], end_j)
             self._spans["reserve"] = span
@@ -95,6 +103,13 @@ class Forecast:
             self._spans["gain"] = start_w * HOUR_S, end_w * HOUR_S
         return _between(self._spans["gain"], now_s)
 
+    def _feel(self, warmth_c: float, hours: float) -> None:
+        if self._warmth_c is not None:
+            warmth_c += (self._warmth_c - warmth_c) * math.exp(-abs(hours) / WARMTH_MEMORY_H)
+        self._warmth_c = warmth_c
+        chill = min(1.0, max(0.0, (MILD_C - warmth_c) / (MILD_C - BITTER_C)))
+        self.frost_j = chill * self._settings.suspend_w * FROST_S / EFFICIENCY
+
     def _spans_for(self, capacity_j: float) -> dict[str, Span]:
         if capacity_j != self._capacity_j:
             self._capacity_j, self._spans = capacity_j, {}
@@ -108,6 +123,7 @@ class Forecast:
             days = [worst] * len(DULL_DAYS)
             sunless_j = self._settings.suspend_w * SUNLESS_S / EFFICIENCY
             floor_j = min(MOST_FLOOR * self._capacity_j, max(LEAST_FLOOR * self._capacity_j, sunless_j))
+            floor_j = min(MOST_FROST_FLOOR * self._capacity_j, floor_j + self.frost_j)
             self._spans["survival"] = self._need(climate, days, climate.survival_w, floor_j)
         return self._spans["survival"]
 

@@ -41,6 +41,7 @@ class Weather:
     def __init__(self, tallies: Iterable[Tally]) -> None:
         self.hours: dict[int, Tally] = {}
         self.sun_w: dict[int, float] = {}  # for each of those hours, the sun that a battery with room could have used
+        self.warmth_c: float | None = None  # of the latest reading
         self._last_s: float | None = None
         self._noon = -math.inf, DAY_S / 2  # when it was worked out, and its value
         self._hour = 0
@@ -51,7 +52,7 @@ class Weather:
     def add(self, reading: Reading, now_s: float, learning: bool = False) -> list[Tally]:
         """Take in a reading, and return the hours that it completes."""
         from_s, self._last_s = self._last_s, now_s
-        solar_w, load_w = reading.solar_w, reading.load_w
+        solar_w, load_w, self.warmth_c = reading.solar_w, reading.load_w, reading.warmth_c
         idle = not learning
         if solar_w is None or load_w is None:
             from_s, solar_w, load_w = now_s, 0.0, 0.0

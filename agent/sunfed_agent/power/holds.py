@@ -12,6 +12,7 @@ class Holds:
         self._pack = pack
         self.cold = self._hot = self._flat = False
         self.reason = ""
+        self.warmth_c: float | None = None  # above the least temperature for charging
 
     def update(self, samples: Samples, volts: float) -> None:
         chemistry, heard = self._pack.chemistry, [sample for sample in samples.values() if sample]
@@ -19,6 +20,7 @@ class Holds:
         # Electronics run warmer than the battery beside them, so they can prove cold but not heat.
         coolest = probes or [sample.case_c for sample in heard if sample.case_c is not None]
         least_c, most_c = chemistry.working_c
+        self.warmth_c = min(coolest) - least_c if coolest else None
         self.cold = bool(coolest) and min(coolest) < least_c + HYSTERESIS_C * self.cold
         self._hot = bool(probes) and max(probes) > most_c - HYSTERESIS_C * self._hot
         self._flat = volts / self._pack.cells < chemistry.cut_off_v + HYSTERESIS_CELL_V * self._flat

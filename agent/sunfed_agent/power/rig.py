@@ -105,10 +105,10 @@ class Rig:
         if self._summed_s:
             self._means_w = _known(self._solar_j / self._summed_s), _known(self._load_j / self._summed_s)
             self._solar_j = self._load_j = self._summed_s = 0.0
+        reading = Reading(None, capacity_j, *self._means_w, hold=self._holds.reason, warmth_c=self._holds.warmth_c)
         if not charge.known:
-            return Reading(None, capacity_j, *self._means_w, hold=self._holds.reason)
-        doubt_j = (charge.best - charge.low) * capacity_j
-        return Reading(charge.low * capacity_j, capacity_j, *self._means_w, hold=self._holds.reason, doubt_j=doubt_j)
+            return reading
+        return reading._replace(stored_j=charge.low * capacity_j, doubt_j=(charge.best - charge.low) * capacity_j)
 
     def kept(self) -> Kept | None:
         if not self._gauge.checked:

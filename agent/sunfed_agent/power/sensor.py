@@ -15,6 +15,7 @@ class Reading(NamedTuple):
     hold: str = ""  # why the board must not work now, whatever its charge: heat, cold or a sensor's fault
     doubt_j: float = 0.0  # how far the best estimate lies above `stored_j`
     board_j: float | None = None  # the board's own meter, which only ever rises while the agent runs
+    warmth_c: float | None = None  # how far the battery is above the temperature at which it stops taking charge
 
 
 class Sensor:
