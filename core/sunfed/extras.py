@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 _EXTRAS = {
     "emulator": ("amqtt", "pandas", "scipy"),
-    "coordinator": ("jinja2", "plotly", "prometheus_client"),
+    "coordinator": ("jinja2", "prometheus_client"),
     "learning": ("torch", "torchvision", "timm", "torch_pruning"),
     "board": ("onnx", "onnxruntime", "pymodbus", "serial", "smbus2"),
 }
