@@ -1,6 +1,6 @@
 """The default method on ECA-FL's smart city, and how the emulator grows with the fleet.
 
-python benchmarks/city.py methods [FIRST_SEED]    the defaults were chosen on earlier seeds, so this starts at 300
+python benchmarks/city.py methods [FIRST_SEED]    the defaults were chosen on earlier seeds, so this starts at 400
 python benchmarks/city.py scale
 """
 
@@ -32,7 +32,7 @@ def run(*settings):
     return facts | {"gbit": 8 * (facts["bytes_up"] + facts["bytes_down"]) / 1e9}
 
 
-def methods(first_seed=300):
+def methods(first_seed=400):
     print(f"Means and standard deviations over seeds {first_seed} to {int(first_seed) + 4}.\n")
     print("| Method |", " | ".join(COLUMNS), "|\n" + "|---" * (1 + len(COLUMNS)) + "|")
     for name, settings in METHODS.items():

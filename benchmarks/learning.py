@@ -71,6 +71,9 @@ def whole(options, *settings):
     stage_ends = next(at for at, row in enumerate(rounds) if row["work"] == "head") - 1
     table({"Every node has reported: closed form": rounds[stage_ends], "At the end": end})
     print(f"\n`{card.architecture}` at {card.image_px} px; the process peaks at {(folder / 'peak_mb').read_text()} MB.")
+    if options.tenth:
+        tenth = run(options, f"{options.which}-tenth", *settings, "task.per_class=500")[0]
+        print(f"With a tenth of the training images it peaks at {(tenth / 'peak_mb').read_text()} MB.")
     images = sorted(Path(options.data, "test").glob("*/*"))[:: options.every]
     for flags in ([], ["--int8"]) if options.export else ():
         sunfed("export", folder, "--out", folder / "exported.onnx", *flags)
@@ -88,6 +91,7 @@ if __name__ == "__main__":
     parser.add_argument("--trace", default="synthetic")
     parser.add_argument("--out", type=Path, help="the default is a temporary folder")
     parser.add_argument("--export", action="store_true", help="also export the model, and score the files")
+    parser.add_argument("--tenth", action="store_true", help="also run on 5,000 images, to compare memory")
     parser.add_argument("--every", type=int, default=1, help="score them on one test image in so many")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,8 +1,9 @@
-"""Runs the commands in docs/results.md, and puts what each prints beneath it. `make bench` calls this.
+"""Runs the commands in docs/results.md and docs/papers.md, and puts what each prints beneath it. `make bench` calls this.
 
     CIFAR=DIR SITES=DIR python benchmarks/page.py [WORD...]
 
-With words, only the commands that hold one of them are run. The page is saved after each.
+With words, only the commands that hold one of them are run. Its page is saved after each, so
+two of these can run side by side.
 """
 
 import os
@@ -12,25 +13,25 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PAGE = ROOT / "docs" / "results.md"
+PAGES = [ROOT / "docs" / "results.md", ROOT / "docs" / "papers.md"]
 BLOCK = re.compile(r"(```console\n\$ (?P<command>.*)\n```\n\n<!-- printed -->\n)(?s:.*?)(<!-- end -->)")
 
 
-def put(command, printed):
+def put(page, command, printed):
     """Markdown tables stay as they are, and anything else keeps its lines."""
     body = printed.strip() if "|---" in printed else f"```text\n{printed.strip()}\n```"
 
     def replace(block):
         return f"{block[1]}{body}\n{block[3]}" if block["command"] == command else block[0]
 
-    PAGE.write_text(BLOCK.sub(replace, PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    page.write_text(BLOCK.sub(replace, page.read_text(encoding="utf-8")), encoding="utf-8")
 
 
 def main(words):
-    commands = [block["command"] for block in BLOCK.finditer(PAGE.read_text(encoding="utf-8"))]
-    commands = [command for command in commands if not words or any(word in command for word in words)]
+    pages = {block["command"]: page for page in PAGES for block in BLOCK.finditer(page.read_text(encoding="utf-8"))}
+    commands = [command for command in pages if not words or any(word in command for word in words)]
     if unset := sorted({name for command in commands for name in re.findall(r"\$(\w+)", command)} - os.environ.keys()):
-        sys.exit(f"Set {' and '.join(unset)}: the top of {PAGE.name} says to what.")
+        sys.exit(f"Set {' and '.join(unset)}: the top of {PAGES[0].name} says to what.")
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     failed = []
     for command in commands:
@@ -39,7 +40,7 @@ def main(words):
         if done.returncode:
             failed.append(command)
         else:
-            put(command, done.stdout)
+            put(pages[command], command, done.stdout)
     if failed:
         sys.exit("These failed, and keep their earlier figures:\n" + "\n".join(failed))
 

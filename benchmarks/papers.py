@@ -133,6 +133,8 @@ def eca_table(compare: Compare, seeds: int, methods: list[str]) -> None:
             if group is not full
         ]
         show("Savings against fedavg-full: ours / the paper's", ["Method", "Energy", "Bits"], savings)
+    if methods:
+        return
     at = [1, 10, 25, 50, 75, 100]
     course(groups, "Figure 2: accuracy", "round", "accuracy", at, 3)
     course(groups, "Figure 3: active clients", "round", "updates", at, 1)
@@ -158,14 +160,14 @@ def energy(compare: Compare, seeds: int, scenario: str) -> None:
         columns = dict(list(ENERGY_COLUMNS.items())[:count])
         rows = [[method, *beside(groups[method], columns.values(), printed)] for method, printed in table.items()]
         show(f"Table {number}: {scenario} over {seeds} seeds / the paper's testbed", ["Method", *columns], rows)
-    course(list(groups.values()), "Figure 3: accuracy, %", "day", "accuracy", [2, 3, 6, 9, 12, 15], 1, 100)
+    course([groups[method] for method in ENERGY_TABLE_3], "Figure 3: accuracy, %", "day", "accuracy", [2, 3, 6, 9, 12, 15], 1, 100)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("paper", choices=["eca-fl", "eca-fl-table", "eca-fl-sensitivity", "energy"])
     parser.add_argument("--seeds", type=int, help="The default is ECA-FL's own: 5, and 3 for its sensitivity analysis")
-    parser.add_argument("--methods", nargs="+", choices=ECA_TABLE_3, default=[], help="Of ECA-FL's Table 3")
+    parser.add_argument("--methods", nargs="+", choices=ECA_TABLE_3, default=[], help="Of Table 3, without Figures")
     parser.add_argument("--scenario", default="solar-digits", help="For the energy paper")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="For every run")
     parser.add_argument("--out", type=Path, default=Path("runs", "papers"))
