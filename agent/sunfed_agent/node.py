@@ -176,7 +176,7 @@ class Node(Timed):
             case Failed() if duty:
                 if isinstance(job, Train) and result.cause == "other":  # most often the kernel, for lack of memory
                     means.learn(crashed_batch=job.config.batch, crashed_s=self._now_s)
-                if ended.plan and duty.invitation.work:
+                if duty.invitation.work:
                     means.note_setbacks(means.setbacks.after_failure(duty.invitation.work, result.reason, self._now_s))
                 if result.cause == "input":  # its data may have gone, which a survey will tell
                     means.doubt_stock()

@@ -67,6 +67,7 @@ class Reporter:
         self._suspend_at_s = math.inf
         self._asleep_until_s = self._news_s = -math.inf
         self._now_s = now_s
+        self._reported = self._troubles()  # in the latest report
         self._out: list[Action] = []
 
     def wake_at_s(self) -> float:
@@ -97,6 +98,8 @@ class Reporter:
             self._out.append(action)
             if isinstance(action, Log):
                 self._keep(action.record)
+        if self._answering and self._awaited is None and self._troubles() != self._reported:
+            self._hasten()
         if now_s >= self._due_s:
             self._report()
         if self._suspend and (now_s >= self._suspend_at_s or self._awaited is None):
@@ -146,7 +149,7 @@ class Reporter:
     def _report(self) -> None:
         repeated, now_s, first = self._awaited is not None, self._now_s, self._journal.first
         self._answering &= not repeated
-        status = self._status()
+        status, self._reported = self._status(), self._troubles()
         waiting = self._outbox.values() if self._answering and not self._is_thrifty() else ()
         rows = tuple(
             (round(max(0.0, now_s - at_s)), kind, packed)
@@ -161,13 +164,20 @@ class Reporter:
         if not self._answering:  # otherwise the answer's write will do
             self._save()
 
+    def _fault(self) -> str:
+        """What someone must mend."""
+        means, told = self._node.means, self._journal.told
+        away = means.knowledge.problem * means.knowledge.problem.startswith(NO_DATA)
+        return away or means.setbacks.reason(self._now_s) or told * told.startswith(PAUSED)
+
+    def _troubles(self) -> list[bool]:
+        return [self._fault().startswith(kind) for kind in (NO_DATA, PAUSED)]
+
     def _status(self) -> Status:
         means, now_s = self._node.means, self._now_s
         reading, margin, knowledge = means.reading, means.margin(), means.knowledge
         spent = "the month's data allowance is spent" * (means.spare_bytes() <= 0)
-        # What someone must mend comes first, so that it shows at night too.
-        away, told = knowledge.problem * knowledge.problem.startswith(NO_DATA), self._journal.told
-        fault = away or means.setbacks.reason(now_s) or told * told.startswith(PAUSED)
+        fault = self._fault()  # it comes first, so that it shows at night too
         return Status(
             release=self._release[:64],
             costs=self._node.setup.profile.source,

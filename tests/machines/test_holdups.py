@@ -6,7 +6,7 @@ import pytest
 from machines.stand_ins import BODY
 from machines.world import World, contributors, is_working, steps
 from sunfed import head
-from sunfed.jobs import Failed, Train
+from sunfed.jobs import Apply, Failed, Train
 from sunfed.machine import Told
 from sunfed.messages import Offer, Standby
 from sunfed.setbacks import LONGEST_PAUSE_S, PAUSED, Setbacks
@@ -64,6 +64,15 @@ def test_training_that_always_fails_backs_off_until_the_settings_change(fault):
     node.worker.spoil = lambda update: update
     world.hub.hear(Told(world.trial))
     world.until(lambda: world.hub.progress.steps == 2, within_s=2 * HOUR_S)
+
+
+def test_a_worker_that_always_dies_while_it_patches_a_model_backs_off_too():
+    world = World(nodes=1)
+    node = world.nodes["n0"]
+    run, died = node.worker.run, Failed(reason="it was killed", cause="other")
+    node.worker.run = lambda job, share: died if isinstance(job, Apply) else run(job, share)
+    world.until(lambda: any(offer.reason.startswith(PAUSED) for offer in world.messages(Offer)), within_s=HOUR_S)
+    assert node.machine.means.setbacks.by_work["train"].cause == died.reason
 
 
 def test_a_success_begins_the_count_again():

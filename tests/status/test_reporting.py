@@ -277,8 +277,9 @@ def test_pruning_bounds_the_history_and_keeps_a_year_in_view(desk):
 def test_a_fault_that_someone_must_mend_is_a_trouble_even_while_the_battery_is_low(desk):
     pole = Pole(desk, stored_wh=100)
 
-    def troubles():
-        pole.run(reporting.REPORT_S)
+    def troubles():  # they are told well before the next report is due
+        pole.handle(Tick())
+        pole.run(reporting.REPORT_S / 10)
         return NodeView.of("pole", pole.heard().status, 0).troubles()
 
     means = pole.node.means
