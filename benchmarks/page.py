@@ -1,4 +1,4 @@
-"""Runs the commands in docs/results.md and docs/papers.md, and puts what each prints beneath it. `make bench` calls this.
+"""`make bench`: runs the commands in docs/results.md and docs/papers.md, and puts what each prints beneath it.
 
     CIFAR=DIR SITES=DIR python benchmarks/page.py [WORD...]
 

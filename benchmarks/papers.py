@@ -160,7 +160,15 @@ def energy(compare: Compare, seeds: int, scenario: str) -> None:
         columns = dict(list(ENERGY_COLUMNS.items())[:count])
         rows = [[method, *beside(groups[method], columns.values(), printed)] for method, printed in table.items()]
         show(f"Table {number}: {scenario} over {seeds} seeds / the paper's testbed", ["Method", *columns], rows)
-    course([groups[method] for method in ENERGY_TABLE_3], "Figure 3: accuracy, %", "day", "accuracy", [2, 3, 6, 9, 12, 15], 1, 100)
+    course(
+        [groups[method] for method in ENERGY_TABLE_3],
+        "Figure 3: accuracy, %",
+        "day",
+        "accuracy",
+        [2, 3, 6, 9, 12, 15],
+        1,
+        100,
+    )
 
 
 def main() -> None:

@@ -35,6 +35,11 @@ def _possible(path: Path) -> Path:
     return path
 
 
+def unset_if_empty(value: Any) -> Any:
+    """TOML has no null, so `--set KEY=` is how a file's value is taken back."""
+    return None if value == "" else value
+
+
 def _locate_unless_named(value: str, info: ValidationInfo) -> str:
     return locate(value, info) if _possible(Path(value)).suffix or len(Path(value).parts) > 1 else value
 
@@ -129,6 +134,7 @@ def _explain(model: type[BaseModel], error: Mapping[str, Any]) -> tuple[str, str
     if error["type"] == "missing":
         return key, f"{key} is missing. Add it."
     remedy = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+    remedy = remedy.replace("a valid tuple", """a list, such as [1, 2] or, quoted for a shell, '["a", "b"]'""")
     if isinstance(error["input"], dict) and error["type"] == "value_error":
         return key, f"{remedy}."
     return key, f"{key} = {error['input']!r}: {remedy}."

@@ -8,7 +8,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from sunfed import plugins
 from sunfed.records import Count, Record, Text
-from sunfed.settings import Location, locate
+from sunfed.settings import Location, locate, unset_if_empty
 
 BUILT_IN = ("digits", "cifar10", "urban", "folder", "none")
 NO_DATA = "task.data cannot be read"  # a node's reason that starts so is a trouble in `sunfed status`
@@ -42,6 +42,8 @@ class TaskSettings(Record):
         None, gt=0, le=1e6, description="Deal by drawn shares of each class instead; lower is more uneven"
     )
     min_samples: int = Field(20, ge=2, description="Fewest samples that a node gets under `dirichlet`")
+
+    _unset = field_validator("data", mode="before")(unset_if_empty)
 
     @field_validator("name")
     @classmethod

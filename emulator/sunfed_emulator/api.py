@@ -72,4 +72,6 @@ def _texts(key: str, values: Iterable[Any]) -> list[str]:
 
 def _text(value: Any) -> str:
     """Numbers, strings and lists read the same in JSON and in TOML. NumPy's values, paths and dates become those."""
+    if value is None:
+        return '""'
     return json.dumps(value, ensure_ascii=False, default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v))

@@ -7,7 +7,7 @@ from pydantic import Discriminator, Field, Tag, field_validator
 from sunfed.errors import InputError
 from sunfed.radio import RadioSettings
 from sunfed.records import Amount, Record, Share
-from sunfed.settings import Location, NameOrLocation
+from sunfed.settings import Location, NameOrLocation, unset_if_empty
 
 Positive = Annotated[float, Field(gt=0)]
 Range = tuple[Positive, Positive]
@@ -48,6 +48,8 @@ class FleetSettings(Record):
     )
     warm_up_days: int = Field(7, ge=0, le=15, description="History that nodes have at the start; 0 is a cold start")
     train_wh: Amount | None = Field(None, description="With task `none`: the most that a node trains in a day")
+
+    _unset = field_validator("data", mode="before")(unset_if_empty)
 
     @field_validator("covered_days")
     @classmethod

@@ -1,6 +1,7 @@
 """One emulated run, from a scenario to a folder of results."""
 
 import json
+import logging
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -26,6 +27,8 @@ from sunfed_emulator.fleet import Fleet
 from sunfed_emulator.scenario import Scenario
 from sunfed_emulator.transport import open_transport
 
+logger = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1  # of the summary and the model file in a run's folder
 SETTINGS, SUMMARY, LOCK = "settings.toml", "summary.json", ".lock"
 
@@ -41,6 +44,7 @@ def emulate(
     resumed = (folder / SETTINGS).exists()  # then the folder may have gained files of the user's
     with _claim(scenario, folder):
         if (folder / SUMMARY).exists():
+            logger.warning("%s had finished before. If data or code has changed since, give a new folder.", folder)
             return json.loads((folder / SUMMARY).read_bytes())
         try:
             if scenario.task.name == "none":

@@ -46,6 +46,10 @@ class Scenario(Trial):
             raise ValueError(f"fleet.data is set, but task.name = {self.task.name!r} reads no folder. Try 'folder'")
         if len(folders) != self.fleet.nodes:
             raise ValueError(f"fleet.data lists {len(folders)} folders, and fleet.nodes is {self.fleet.nodes}")
+        if len(set(folders)) < len(folders):
+            raise ValueError(
+                "fleet.data lists a folder twice, so its samples would count twice. Give each node its own"
+            )
         if fault := next(filter(None, map(folder_fault, folders)), ""):
             raise ValueError(f"fleet.data: {fault}")
         return self

@@ -108,5 +108,5 @@ def caveats(facts: dict[str, Any]) -> list[str]:
         f"Joules are emulated, from the {facts['profile_source']} cost table for {facts['profile']}.",
         f"fleet.work_scale is {scale:,.10g}: {scaled}.",
         *facts["solar_notes"],
-        *([] if facts["model"] else ["No model was learnt. rounds.csv and turns.csv say what the fleet waited for."]),
+        *[f"No model was learnt by {facts['method']}. rounds.csv and turns.csv say why."] * (not facts["model"]),
     ]

@@ -1,8 +1,7 @@
 """Does the emulated machines' jobs for real. Training jobs that end together are done as one batch."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 
 from sunfed.errors import InputError
 from sunfed.jobs import Failed, Train, attempt
@@ -12,6 +11,7 @@ from sunfed.records import Record
 from sunfed.task import Shard
 from sunfed_coordinator.jobs import run_job
 from sunfed_emulator.clock import VirtualClock
+from sunfed_emulator.own_data import node_trainers
 from sunfed_emulator.stations import Work
 
 Deliver = Callable[[Record], None]
@@ -23,17 +23,12 @@ class Workroom:
         self._trainer, self._blobs, self._clock, self._together_s = trainer, trainer.shop.blobs, clock, together_s
         self._waiting: list[tuple[tuple[Train, Shard | None, Stop | None], Deliver]] = []
 
-    def for_nodes(self, nodes: int, folders: Sequence[str] | None) -> Iterator[Work]:
-        """Each node has a shard of the task's data or, as in the field, a folder of its own."""
+    def for_nodes(self, nodes: int, folders: Sequence[str] | None) -> list[Work]:
+        """Each node has a shard of the task's data, or a folder of its own."""
         if folders is None:
-            yield from (partial(self.do, Shard(index=index, of=nodes)) for index in range(nodes))
-        shop = self._trainer.shop
-        for index, data in enumerate(folders or ()):
-            bench = shop.bench.changed(
-                task=shop.bench.task.changed(data=data), folder=str(shop.folder / f"node-{index}")
-            )
-            Path(bench.folder).mkdir(parents=True, exist_ok=True)
-            yield partial(Workroom(Trainer(bench, self._blobs, shop), self._clock, self._together_s).do, None)
+            return [partial(self.do, Shard(index=index, of=nodes)) for index in range(nodes)]
+        trainers = node_trainers(self._trainer.shop, folders)
+        return [partial(Workroom(trainer, self._clock, self._together_s).do, None) for trainer in trainers]
 
     def do(self, shard: Shard | None, job: Record, share: float, deliver: Deliver) -> None:
         """Do `share` of a job on a shard, or on all the trainer's data."""

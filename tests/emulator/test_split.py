@@ -7,6 +7,7 @@ from sunfed.errors import InputError
 from sunfed.learning.splitting import split
 from sunfed.task import TaskSettings
 from sunfed_emulator import api
+from sunfed_emulator.compare.plan import Request, plan, rehearse
 
 
 def test_each_image_goes_to_one_board_and_the_test_images_to_the_coordinator(tmp_path):
@@ -43,8 +44,29 @@ def test_nodes_with_folders_of_their_own_learn_each_others_classes(tmp_path):
 
 @pytest.mark.parametrize(
     ("task", "folders", "message"),
-    [("digits", ["."] * 5, "reads no folder"), ("folder", ["."], "lists 1 folders"), ("folder", ["gone"] * 5, "gone")],
+    [
+        ("digits", ["."] * 5, "reads no folder"),
+        ("folder", ["."], "lists 1 folders"),
+        ("folder", ["."] * 5, "twice"),
+        ("folder", list("vwxyz"), "no folder"),
+        ("folder", "gate", "a list"),
+    ],
 )
 def test_folders_that_cannot_serve_are_refused(tmp_path, task, folders, message):
     with pytest.raises(InputError, match=message):
         api.emulate("demo", tmp_path / "run", {"task.name": task, "fleet.data": folders})
+
+
+def test_a_comparison_checks_each_nodes_folder_and_needs_no_training_data_at_the_coordinator(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, train in (("gate", 1), ("office", 0)):
+        tiny_models.write_images(tmp_path / name, train=train, test=1)
+
+    def check(node, coordinator):
+        settings = ["task.name=folder", f"task.data={coordinator}", "fleet.nodes=1", f'fleet.data=["{node}"]']
+        rehearse(runs := plan(Request("demo", [], 1, settings, {})))
+        return runs[0].scenario.task.data
+
+    assert [check("gate", "office"), check("gate", "")] == [str(tmp_path / "office"), None]
+    with pytest.raises(InputError, match=r"fleet.data lists .*office"):
+        check("office", "")

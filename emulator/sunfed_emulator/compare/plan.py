@@ -85,16 +85,19 @@ def rehearse(runs: Iterable[Run]) -> None:
     """Build the hardware and deal out the data, which finds the faults that settings alone do not show."""
     from sunfed.learning.workshop import Workshop
     from sunfed_emulator.devices import build_devices
+    from sunfed_emulator.own_data import node_trainers
 
     by_values = {repr(run.swept): run for run in runs}  # neither depends on the method
     for run in by_values.values():
-        task = run.scenario.task
+        task, fleet = run.scenario.task, run.scenario.fleet
         try:
             build_devices(run.scenario)
-            if task.name != "none" and (task.data or task.name != "cifar10"):  # that one would start a download
-                with tempfile.TemporaryDirectory() as folder:
-                    shop = Workshop(Workbench(task=task, seed=run.scenario.seed, folder=folder), Blobs(Path(folder)))
-                    shop.rows(Shard(index=0, of=run.scenario.fleet.nodes))
+            with tempfile.TemporaryDirectory() as folder:
+                shop = Workshop(Workbench(task=task, seed=run.scenario.seed, folder=folder), Blobs(Path(folder)))
+                if fleet.data:
+                    node_trainers(shop, fleet.data)
+                elif task.name != "none" and (task.data or task.name != "cifar10"):  # that one would start a download
+                    shop.rows(Shard(index=0, of=fleet.nodes))
         except InputError as error:
             values = ", ".join(f"{key}={value}" for key, value in run.swept.items())
             raise InputError(f"with {values}: {error}" if values else str(error)) from error
