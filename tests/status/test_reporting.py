@@ -293,5 +293,4 @@ def test_a_fault_that_someone_must_mend_is_a_trouble_even_while_the_battery_is_l
     means.setbacks = means.setbacks.lifted()
     assert not troubles()
     pole.handle(Received(COORDINATOR, Standby(turn=0, reason=f"{PAUSED}: its update was refused")))
-    pole.handle(Connected())
     assert pole.reports[-1].status.reason.endswith("refused")
