@@ -11,7 +11,7 @@ from sunfed.messages import COORDINATOR
 from sunfed.settings import read_toml
 from sunfed.status import Overview
 from sunfed.store import FILE_NAME, Store
-from sunfed.words import printable
+from sunfed.words import columns, printable
 from sunfed_agent import status
 from sunfed_coordinator.adopted import state_folder
 from sunfed_coordinator.report import fleet
@@ -60,12 +60,12 @@ def lines(view: Overview) -> list[str]:
     if view.role == "node":
         headlines, rows = dict(zip(headings, rows[0], strict=True)) | headlines, []
     parts = [
-        _columns([list(pair) for pair in headlines.items()]),
+        columns([list(pair) for pair in headlines.items()]),
         [
             *(f"PROBLEM  {printable(text)}" for text in view.problems),
             *(f"note  {printable(text)}" for text in view.notes),
         ],
-        _columns([list(headings), *rows]) if rows else [],
+        columns([list(headings), *rows]) if rows else [],
     ]
     return [line for part in parts if part for line in ("", *part)][1:]
 
@@ -75,9 +75,3 @@ def fitted(text: list[str], width: int, height: int) -> list[str]:
     if len(text) >= height:
         text = [*text[: height - 2], f"and {len(text) - height + 2} more lines"]
     return [line[:width] for line in text]
-
-
-def _columns(rows: list[list[str]]) -> list[str]:
-    rows = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

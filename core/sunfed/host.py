@@ -121,26 +121,28 @@ class Host:
         ports, queue = self._ports, deque(actions)
         outward: list[Send | Run | Stop | Suspend] = []
         while queue:
-            match action := queue.popleft():
-                case Send() | Run() | Stop() | Suspend():
+            match action := queue.popleft():  # the commonest come first, and a pattern that unpacks is slower
+                case Send():
                     outward.append(action)
-                case Save(key, record):
-                    ports.store.save(self.name, key, record)
-                case Log(record):
-                    ports.store.log(self.name, now_s, record)
-                    ports.observe(record)
+                case Save():
+                    ports.store.save(self.name, action.key, action.record)
+                case Log():
+                    ports.store.log(self.name, now_s, action.record)
+                    ports.observe(action.record)
                 case Fetch(peer, blobs):
                     queue += self._transfers.fetch(peer, blobs, now_s)
                 case Fetched() | Damaged():
                     queue += self.machine.handle(action, now_s)
                 case Hush(until_s):
                     self._hushed_until_s = until_s
+                case _:
+                    outward.append(action)
         durable = ports.commit()
         for action in outward:
             match action:
-                case Send(peer, message):
-                    if durable or not _is_promise(message):
-                        self._send(peer, message, now_s)
+                case Send():
+                    if durable or not _is_promise(action.message):
+                        self._send(action.peer, action.message, now_s)
                 case Run():
                     ports.jobs.start(action)
                 case Stop():

@@ -1,5 +1,7 @@
 """Figures and other people's text, made fit to read."""
 
+from collections.abc import Iterable, Sequence
+
 from sunfed.units import DAY_S, HOUR_S, WH_J
 
 
@@ -8,6 +10,12 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def columns(rows: Iterable[Sequence[str]]) -> list[str]:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
 def span(duration_s: float) -> str:

@@ -44,7 +44,8 @@ class Fleet:
             last.restore(devices)
             self.clock.now_s, self._began_cpu_s = last.now_s, self._began_cpu_s - last.cpu_s
         bench = Workbench(task=scenario.task, compute=scenario.compute, seed=scenario.seed, folder=str(folder / "work"))
-        workroom = Workroom(Trainer(bench, self._blobs), self.clock, CITY_TOGETHER_S if scenario.city else 0.0)
+        trainer = Trainer(bench, self._blobs, compress=not scenario.city)
+        workroom = Workroom(trainer, self.clock, CITY_TOGETHER_S if scenario.city else 0.0)
         world = World(self.clock, self.store, self._blobs, self._send, self._observe)
         trial = scenario.changed(round=scenario.round.changed(first_nodes=len(devices)))
         self.coordinator = Coordinator(trial, self.store.load(COORDINATOR), own_selector(trial))

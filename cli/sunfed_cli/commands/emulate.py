@@ -66,23 +66,15 @@ def _progress_bar() -> Iterator[Callable[..., None]]:
 
 
 def _print_results(facts: dict[str, Any], folder: Path) -> None:
-    from rich.console import Console
-    from rich.table import Table
-
+    from sunfed.words import columns, printable
     from sunfed_emulator import summary
 
-    console = Console(markup=False, highlight=False, emoji=False)
     if facts["task"] != "none" and len(facts["by_node"]) <= 12:
-        nodes = Table("Node", "Worked", "Sat out", "Configurations", "Most often", box=None)
+        nodes = [("Node", "Worked", "Sat out", "Configurations", "Most often")]
         for name, node in facts["by_node"].items():
             configs = node["configurations"]
-            nodes.add_row(
-                name, str(sum(configs.values())), str(node["sat_out"]), str(len(configs)), next(iter(configs), "")
-            )
-        console.print(nodes, "")
-    headlines = Table(show_header=False, box=None)
-    for row in summary.describe(facts).items():
-        headlines.add_row(*row)
-    headlines.add_row("Took", f"{facts['wall_s']:.1f} s")
-    console.print(headlines, "")
-    console.print(*summary.caveats(facts), f"Report: {folder / 'report.html'}", sep="\n", soft_wrap=True)
+            worked, sat_out, kinds = map(str, (sum(configs.values()), node["sat_out"], len(configs)))
+            nodes.append((name, worked, sat_out, kinds, next(iter(configs), "")))
+        print(*columns(nodes), "", sep="\n")
+    print(*columns([*summary.describe(facts).items(), ("Took", f"{facts['wall_s']:.1f} s")]), "", sep="\n")
+    print(*map(printable, summary.caveats(facts)), f"Report: {folder / 'report.html'}", sep="\n")

@@ -86,10 +86,12 @@ class Extractor:
                 )
             features = ready.forward(inputs)
             # One such row would spoil the whole fleet's statistics.
-            if not (finite := np.isfinite(features).all(axis=1)).all():
+            if not np.isfinite(features).all():
+                finite = np.isfinite(features).all(axis=1)
                 log.warning("Skipping %d samples whose features are not finite. Check their values", (~finite).sum())
-            if finite.any():
-                yield read[finite], features[finite]
+                read, features = read[finite], features[finite]
+            if len(read):
+                yield read, features
 
     def ranges(
         self, card: Card, generation: str, backbone: Callable[[], Tensors], data: Dataset, rows: np.ndarray

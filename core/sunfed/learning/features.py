@@ -41,7 +41,8 @@ class Features:
                 if stop and done < len(unknown) and stop(done / len(unknown)):
                     self.stopped = True
                     break
-            read = asked[find(samples.rows[asked], np.concatenate([asked[:0], *(rows for rows, _ in batches)]))]
+            got = np.concatenate([asked[:0], *(rows for rows, _ in batches)])
+            read = asked if len(got) == len(asked) else asked[find(samples.rows[asked], got)]
             if not self.stopped and len(read) < len(asked):
                 self.unreadable = np.concatenate([self.unreadable, samples.keys[asked[find(read, asked) < 0]]])
             if batches:

@@ -38,7 +38,11 @@ SPLITS: tuple[Split, ...] = ("train", "test")
 class Trainer:
     """One serves any number of nodes: a result depends on the job and the shard, never on earlier jobs."""
 
-    def __init__(self, workbench: Workbench, blobs: Blobs, lender: Workshop | None = None) -> None:
+    def __init__(
+        self, workbench: Workbench, blobs: Blobs, lender: Workshop | None = None, compress: bool = True
+    ) -> None:
+        """Updates need not be compressed where their size is only nominal."""
+        self._compress = compress
         self.shop = Workshop(workbench, blobs, lender)
         self._applied: tuple[str, bytes] | None = None
 
@@ -126,7 +130,7 @@ class Trainer:
         owed = shop.read(job.residual) if job.residual else {}
         update, residual = make_update(item.model, after, kept, job.config.int8, owed)
         return Worked(
-            update=shop.write(update),
+            update=shop.write(update) if self._compress else shop.keep(update),
             samples=min(samples, job.stock.samples or samples),  # its folder may have grown since the offer
             residual=shop.keep(residual) if residual else None,
         )
