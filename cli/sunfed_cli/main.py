@@ -26,8 +26,7 @@ for _module in pkgutil.iter_modules(commands.__path__):
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # by default, a tenth of an emulated run goes on looking for cycles that are not there
-    atexit.register(gc.freeze)  # the same search at exit, for memory that the system is about to take back
+    atexit.register(gc.freeze)  # spares a search for cycles in memory that the system is about to take back
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # or each idle thread spins for a tenth of a second
     try:
         app()
