@@ -1,5 +1,6 @@
 """One emulated run, from a scenario to a folder of results."""
 
+import gc
 import json
 import logging
 import shutil
@@ -42,7 +43,7 @@ def emulate(
     """Run a scenario into `folder`, and return its summary. A run that the folder already holds goes on, or is done."""
     began_s, began_cpu_s, existed = time.perf_counter(), time.process_time(), folder.exists()
     resumed = (folder / SETTINGS).exists()  # then the folder may have gained files of the user's
-    with _claim(scenario, folder):
+    with _claim(scenario, folder), _seldom_collecting():
         if (folder / SUMMARY).exists():
             logger.warning("%s had finished before. If data or code has changed since, give a new folder.", folder)
             return json.loads((folder / SUMMARY).read_bytes())
@@ -66,6 +67,17 @@ def emulate(
         }
         write_atomically(folder / SUMMARY, f"{json.dumps(facts, indent=2)}\n".encode())
     return facts
+
+
+@contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """By default, a tenth of a run goes on looking for cycles that are not there."""
+    usual = gc.get_threshold()
+    gc.set_threshold(50_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 @contextmanager

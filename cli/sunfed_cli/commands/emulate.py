@@ -1,6 +1,5 @@
 """`sunfed emulate`."""
 
-import gc
 import itertools
 import logging
 import sys
@@ -27,7 +26,6 @@ def command(
 ) -> None:
     """Run a fleet in virtual time, with real training."""
     extras.require("emulator")
-    gc.set_threshold(50_000)  # by default, a tenth of a run goes on looking for cycles that are not there
     from sunfed_emulator import run
     from sunfed_emulator.scenario import load_scenario
 
