@@ -154,7 +154,7 @@ def rounds(count: int) -> None:
         converse(fleet, nodes, done)
         first, last = sorted(marks)[1], max(marks)
         cpu_s, wall_s = np.subtract(marks[last], marks[first]) / (last - first)
-        updates = {row.updates for row in fleet.history("coordinator", Round)}
+        updates = min(row.updates for row in fleet.history("coordinator", Round))
         print(
             f"{count:5} nodes, {updates} updates a round: {cpu_s:.2f} CPU s ({1000 * cpu_s / count:.2f} ms an update) "
             f"and {wall_s:.1f} s a round, {peak_mb(coordinator):.0f} MB at most",

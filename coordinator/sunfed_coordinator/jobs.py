@@ -7,6 +7,7 @@ from sunfed.blobs import Blobs
 from sunfed.jobs import attempt
 from sunfed.methods import SELECTION_RULES
 from sunfed.records import Record
+from sunfed.runtime.arrays import one_blas_thread
 from sunfed_coordinator.learning.steps import advance
 from sunfed_coordinator.progress import Advance
 from sunfed_coordinator.selection import Selector
@@ -15,7 +16,10 @@ from sunfed_coordinator.trial import Trial
 
 def run_job(blobs: Blobs, worker: Callable[[Record], Record], job: Record) -> Record:
     """Aggregate here, in NumPy. Only creating and evaluating a model need the worker."""
-    return attempt(advance, job, blobs) if isinstance(job, Advance) else worker(job)
+    if not isinstance(job, Advance):
+        return worker(job)
+    with one_blas_thread():  # a factorisation's threads spin while they wait for each other
+        return attempt(advance, job, blobs)
 
 
 def own_selector(trial: Trial) -> Selector | None:
