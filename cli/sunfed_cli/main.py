@@ -28,6 +28,7 @@ for _module in pkgutil.iter_modules(commands.__path__):
 def main() -> None:
     atexit.register(gc.freeze)  # spares a search for cycles in memory that the system is about to take back
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # or each idle thread spins for a tenth of a second
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # or it reads every installed package's metadata
     try:
         app()
     except InputError as error:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 import safetensors.numpy
@@ -59,8 +60,13 @@ def pack_names(names: Sequence[str]) -> np.ndarray:
 
 
 def unpack_names(array: np.ndarray) -> list[str]:
+    return list(_names(array.tobytes()))
+
+
+@lru_cache(maxsize=1)  # every job and update of a round has the same
+def _names(packed: bytes) -> list[str]:
     try:
-        names = json.loads(array.tobytes())
+        names = json.loads(packed)
     except (ValueError, RecursionError) as error:
         raise PeerError("the names of its classes are damaged") from error
     if not (isinstance(names, list) and all(isinstance(name, str) and 0 < len(name) < 256 for name in names)):

@@ -61,7 +61,9 @@ class Fleet:
         """Run to the last day or round. `progress` is told the share done, and the latest round."""
         end_s, rounds = self.scenario.days * DAY_S, self.scenario.rounds
         saved_s = shown_s = time.monotonic()
-        while not self._is_over() and self.clock.step(end_s):
+        coordinator = self.coordinator
+        # An emulated fleet gains no data, so a run that counts rounds also ends when its course comes to rest.
+        while not (rounds and (coordinator.finished or coordinator.waiting_for == RESTING)) and self.clock.step(end_s):
             real_s = time.monotonic()
             if self._round_closed and real_s - saved_s > SAVE_EVERY_S:
                 self._save(self._blobs_in_use())
@@ -70,7 +72,7 @@ class Fleet:
                 self._blobs.flush(self._blobs_in_use())
             self._round_closed = False
             if real_s - shown_s > 0.1:
-                shown_s, by_rounds = real_s, self.coordinator.state.round / rounds if rounds else 0
+                shown_s, by_rounds = real_s, coordinator.state.round / rounds if rounds else 0
                 progress(max(self.clock.now_s / end_s, by_rounds), self.latest)
         self._save(self.coordinator.blobs_in_use())  # the nodes' copies have no further use
         progress(1.0, self.latest)
@@ -85,10 +87,6 @@ class Fleet:
 
     def _cpu_s(self) -> float:
         return time.process_time() - self._began_cpu_s
-
-    def _is_over(self) -> bool:
-        """An emulated fleet gains no data, so a run that counts rounds also ends when its course comes to rest."""
-        return bool(self.scenario.rounds) and (self.coordinator.finished or self.coordinator.waiting_for == RESTING)
 
     def _send(self, sender: str, receiver: str, message: Message, payload: bytes) -> None:
         down = sender == COORDINATOR

@@ -17,11 +17,12 @@ from filelock import FileLock, Timeout
 from sunfed import tensors
 from sunfed.blobs import write_atomically
 from sunfed.errors import InputError
-from sunfed.history import Round, Totals
+from sunfed.history import Round
 from sunfed.runtime.arrays import one_blas_thread
 from sunfed.settings import leaves, read_toml
 from sunfed_coordinator.adopted import load_adopted, load_state
 from sunfed_coordinator.report import tables
+from sunfed_coordinator.report.fleet import sums_by_node
 from sunfed_emulator import summary
 from sunfed_emulator.devices import build_devices
 from sunfed_emulator.fleet import Fleet
@@ -124,11 +125,13 @@ def _learn(scenario: Scenario, folder: Path, progress: Progress, report: bool) -
         with closing(fleet.store), one_blas_thread() if scenario.task.name in ("digits", "urban") else nullcontext():
             fleet.run(progress)
             facts = summary.summarise(fleet)
-            tables.write_tables(fleet.store, folder, [row.record for row in fleet.store.history(Totals)])
+            tables.write_tables(fleet.store, folder, sums := sums_by_node(fleet.store))
             if report:
                 from sunfed_coordinator.report import page
 
-                page.write_page(fleet.store, folder / "report.html", summary.describe(facts), summary.caveats(facts))
+                page.write_page(
+                    fleet.store, folder / "report.html", summary.describe(facts), summary.caveats(facts), sums
+                )
     if _has_learnt(folder):
         _write_model(folder)
     shutil.rmtree(folder / "work", ignore_errors=True)  # caches, which only a run under way has a use for

@@ -42,8 +42,8 @@ def command(
         out = out or (folder if fleet.emulated_nodes(store) else Path("report"))
         try:
             out.mkdir(parents=True, exist_ok=True)
-            tables.write_tables(store, out)
-            page.write_page(store, out / "report.html", headlines, caveats, folder)
+            tables.write_tables(store, out, sums := fleet.sums_by_node(store))
+            page.write_page(store, out / "report.html", headlines, caveats, sums, folder)
         except OSError as error:
             raise InputError(f"{out}: {error.strerror}. Give --out a folder that you can write to.") from error
     print(f"Report: {out / 'report.html'}")

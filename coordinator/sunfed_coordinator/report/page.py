@@ -37,10 +37,15 @@ def render(title: str, sheet: Sheet | None = None, nodes: Iterable[Sheet] = ()) 
 
 
 def write_page(
-    store: Store, path: Path, headlines: Mapping[str, str], caveats: Sequence[str], folder: Path | None = None
+    store: Store,
+    path: Path,
+    headlines: Mapping[str, str],
+    caveats: Sequence[str],
+    sums: Mapping[str, Sums],
+    folder: Path | None = None,
 ) -> None:
     """`headlines`, if any, replace the store's own. `folder` holds the store, if that is not beside `path`."""
-    view, sums = fleet.overview(store, folder or path.parent), fleet.sums_by_node(store)
+    view = fleet.overview(store, folder or path.parent)
     view.headlines = dict(headlines) or view.headlines | {"As of": view.timeline.words(view.timeline.now_s, dated=True)}
     view.notes = [*caveats, *view.notes]
     most = max(LEAST_POINTS, min(sheets.MAX_POINTS, POINTS // max(1, len(view.nodes))))

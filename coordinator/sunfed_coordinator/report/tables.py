@@ -1,7 +1,7 @@
 """A store's history as CSV."""
 
 import csv
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, TextIO
@@ -12,6 +12,7 @@ from sunfed.jobs import Config
 from sunfed.messages import COORDINATOR
 from sunfed.records import Record
 from sunfed.store import Store
+from sunfed_coordinator.heard import Sums
 from sunfed_coordinator.report.fleet import sums_by_node, timeline_of
 
 Rows = Iterator[dict[str, Any]]
@@ -23,9 +24,9 @@ def _dater(store: Store) -> Callable[[float], dict[str, Any]]:
     return lambda at_s: {column: timeline.stamp(at_s)}
 
 
-def _rounds(store: Store, totals: Iterable[Record] | None = None) -> Rows:
+def _rounds(store: Store) -> Rows:
     when = _dater(store)
-    totals = (row.record for row in store.history(Totals)) if totals is None else totals
+    totals = (row.record for row in store.history(Totals))
     for (_, at_s, r), total in zip_longest(store.history(Round), totals):
         scores = {"validation": r.score and r.score.validation, "nodes_test": r.score and r.score.test}
         counts = {"adopted": r.adopted, "offers": r.offers, "invited": r.invited, "updates": r.updates}
@@ -50,8 +51,8 @@ def _of_nodes(kind: type[Record]) -> Callable[[Store], Rows]:
     return rows
 
 
-def _nodes(store: Store) -> Rows:
-    for node, sums in sorted(sums_by_node(store).items()):
+def _nodes(store: Store, by_node: Mapping[str, Sums] | None = None) -> Rows:
+    for node, sums in sorted((by_node or sums_by_node(store)).items()):
         yield {"node": node, "learning_j": sums.learning_j, **sums.model_dump(exclude={"turns_j", "updates_j"})}
 
 
@@ -79,10 +80,10 @@ TABLES: dict[str, Callable[[Store], Rows]] = {
 }
 
 
-def write_tables(store: Store, folder: Path, totals: Sequence[Record] | None = None) -> None:
-    """`totals` gives rounds.csv other columns than the store's `Totals`, one record for each round."""
+def write_tables(store: Store, folder: Path, by_node: Mapping[str, Sums]) -> None:
+    """`by_node` is `sums_by_node`, which takes long enough to be shared with the page."""
     for name, rows in TABLES.items():
-        write_csv(folder / name, _rounds(store, totals) if rows is _rounds else rows(store))
+        write_csv(folder / name, _nodes(store, by_node) if rows is _nodes else rows(store))
 
 
 def write_csv(path: Path, rows: Iterable[dict[str, Any]]) -> None:

@@ -105,13 +105,13 @@ class _Lesson:
         if inputs.shape[1:] != whole[0][0].shape[1:]:
             raise PeerError(f"the model takes {whole[0][0].shape[1]} values, and the samples have {inputs.shape[1:]}")
         layers, self.kept = _prune(whole, config.prune)
-        self.matrices = [np.column_stack(layer) for layer in layers]
+        self.matrices = [np.concatenate([weight, bias[:, None]], axis=1) for weight, bias in layers]
         classes = len(self.matrices[-1])
         self.adjustment = logit_adjustment(item.job, targets, classes)
-        columns = [inputs, np.ones(len(rows), np.float32), targets[:, None] == np.arange(classes)]
+        columns = [inputs, np.ones((len(rows), 1), np.float32), targets[:, None] == np.arange(classes)]
         if config.distill:
             columns.append(_int8_logits(whole, inputs) if config.int8 else logits(item.model, inputs))
-        self.table = np.column_stack(columns)
+        self.table = np.concatenate(columns, axis=1)
         self.places, self.shares = _padded_batches(item.job, len(rows))
         self.samples = len(rows)
         shapes = tuple(matrix.shape for matrix in self.matrices)
@@ -125,7 +125,7 @@ class _Lesson:
         if not all(np.isfinite(matrix).all() for matrix in self.matrices):
             raise diverged(self.job.recipe)
         return (
-            _named([(matrix[:, :-1].copy(), matrix[:, -1].copy()) for matrix in self.matrices]),
+            _named([(matrix[:, :-1], matrix[:, -1]) for matrix in self.matrices]),
             self.kept,
             self.samples,
         )
@@ -208,6 +208,7 @@ def _matrices(flat: np.ndarray, shapes: tuple[tuple[int, ...], ...]) -> list[np.
     return views
 
 
+@lru_cache(maxsize=4)
 def _names(layers: int) -> list[tuple[str, str]]:
     """As torch names them in `build`, where a ReLU follows each layer of the backbone."""
     return [
