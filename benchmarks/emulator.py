@@ -1,6 +1,6 @@
 """Times one workload in sunfed, a plain PyTorch loop, pfl and Flower: whole processes, on the same cores.
 
-python benchmarks/emulator.py [--rounds 50] [--seeds 3] [--only sunfed,torch,pfl,flower]
+python benchmarks/emulator.py [--rounds 50] [--seeds 5] [--only sunfed,torch,pfl,flower]
 
 The workload is smart-city's `random`: 100 clients, 20 a round, 5 epochs, batches of 32, and the test accuracy after
 every round. The peers get the same data and partition in a file, made beforehand. Each is tried in every set-up that
@@ -107,7 +107,7 @@ def read_accuracies(folder: Path) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=50)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--only", default="sunfed,torch,pfl,flower")
     parser.add_argument("--environments", type=Path, default=harness.ENVIRONMENTS)
     parser.add_argument("--cold", action="store_true", help="Leave out the untimed first round that fills caches")
