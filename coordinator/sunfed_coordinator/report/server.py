@@ -28,10 +28,8 @@ MAX_CONNECTIONS = 32
 PATIENCE_S = 20.0
 SCRIPT_TYPE = "text/javascript; charset=utf-8"
 FRESH_HEADERS = {"Cache-Control": "no-store"}
-PLOTLY_HEADERS = {
-    "Cache-Control": "max-age=31536000, immutable",
-    "Content-Encoding": "gzip",
-}  # its name has its version
+# Its name has its version, so a browser may keep it.
+PLOTLY_HEADERS = {"Cache-Control": "max-age=31536000, immutable", "Content-Encoding": "gzip"}
 
 
 class _Server(socketserver.ThreadingTCPServer):

@@ -57,9 +57,7 @@ class Trainer:
             self._check(job.card)
         match job:
             case Survey():
-                if (
-                    shard is None and not shop.lender
-                ):  # in the field, a node's folder may have changed since it was listed
+                if shard is None and not shop.lender:  # in the field, the folder may have changed
                     shop.list_again()
                 return stocktaking.survey(shop, job, shard)
             case Create():
