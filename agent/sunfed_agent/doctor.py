@@ -14,6 +14,7 @@ from pathlib import Path
 from sunfed.clock import EARLIEST_CREDIBLE_S
 from sunfed.errors import InputError
 from sunfed.link import CONNECT_S, BrokerSettings, Link
+from sunfed.task import TABLE_TASKS
 from sunfed_agent.power.checks import Check, check_power
 from sunfed_agent.provision import check_identity
 from sunfed_agent.settings import AgentSettings
@@ -22,7 +23,7 @@ from sunfed_agent.suspend import Suspender
 LEAST_FREE_GB = 1.0  # a few models, and their updates
 LEAST_VALID_DAYS = 366
 TORCH_S = 300.0
-WITHOUT_TORCH = ("digits", "urban", "none")
+WITHOUT_TORCH = (*TABLE_TASKS, "none")
 
 _BROKER_REMEDIES = {
     "revoked": "This node was revoked. Run `sudo sunfed provision --new-key`, and enroll it under a new name.",

@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from sunfed import plugins
 from sunfed.records import Amount, Record, Share
 from sunfed.settings import Table, merge
+from sunfed.task import TABLE_TASKS
 
 Epochs = Annotated[int, Field(ge=1, le=1000)]
 Batch = Annotated[int, Field(ge=2, le=4096)]
@@ -95,7 +96,7 @@ PRESETS: dict[str, Table] = {
     "never-train": _paper(budget={"rule": "never"}),
 }
 # These models start from nothing, where the paper's learning rate is for a pretrained one.
-_TASK_DEFAULTS: dict[str, Table] = {name: {"recipe": {"learning_rate": 0.02}} for name in ("digits", "urban")}
+_TASK_DEFAULTS: dict[str, Table] = {name: {"recipe": {"learning_rate": 0.02}} for name in TABLE_TASKS}
 
 
 def preset(method: str) -> Table:

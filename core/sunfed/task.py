@@ -11,6 +11,7 @@ from sunfed.records import Count, Record, Text
 from sunfed.settings import Location, locate, unset_if_empty
 
 BUILT_IN = ("digits", "cifar10", "urban", "folder", "none")
+TABLE_TASKS = ("digits", "urban")  # they bring their own data, and a perceptron learns them without torch
 NO_DATA = "task.data cannot be read"  # a node's reason that starts so is a trouble in `sunfed status`
 
 

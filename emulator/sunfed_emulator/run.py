@@ -20,6 +20,7 @@ from sunfed.errors import InputError
 from sunfed.history import Round
 from sunfed.runtime.arrays import one_blas_thread
 from sunfed.settings import leaves, read_toml
+from sunfed.task import TABLE_TASKS
 from sunfed_coordinator.adopted import load_adopted, load_state
 from sunfed_coordinator.report import tables
 from sunfed_coordinator.report.fleet import sums_by_node
@@ -122,7 +123,7 @@ def _learn(scenario: Scenario, folder: Path, progress: Progress, report: bool) -
     with open_transport(scenario.transport, [device.name for device in devices]) as transport:
         fleet = Fleet(scenario, devices, folder, transport)
         # Idle BLAS threads spin, and the perceptrons' products are too small to share out.
-        with closing(fleet.store), one_blas_thread() if scenario.task.name in ("digits", "urban") else nullcontext():
+        with closing(fleet.store), one_blas_thread() if scenario.task.name in TABLE_TASKS else nullcontext():
             fleet.run(progress)
             facts = summary.summarise(fleet)
             tables.write_tables(fleet.store, folder, sums := sums_by_node(fleet.store))

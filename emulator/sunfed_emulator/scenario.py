@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from sunfed.errors import InputError
 from sunfed.settings import parse_overrides, read_toml, validate
-from sunfed.task import ComputeSettings, TaskSettings, folder_fault
+from sunfed.task import TABLE_TASKS, ComputeSettings, TaskSettings, folder_fault
 from sunfed_agent.control.settings import BudgetSettings
 from sunfed_coordinator.trial import Trial
 from sunfed_emulator.hardware import CitySettings, FleetSettings, LinkSettings
@@ -42,7 +42,7 @@ class Scenario(Trial):
     def _a_folder_for_each_node(self) -> "Scenario":
         if (folders := self.fleet.data) is None:
             return self
-        if self.task.name in ("digits", "urban", "none"):
+        if self.task.name in (*TABLE_TASKS, "none"):
             raise ValueError(f"fleet.data is set, but task.name = {self.task.name!r} reads no folder. Try 'folder'")
         if len(folders) != self.fleet.nodes:
             raise ValueError(f"fleet.data lists {len(folders)} folders, and fleet.nodes is {self.fleet.nodes}")
