@@ -112,9 +112,7 @@ class Means:
             return Choice(margin, None, margin.reason)
         if not (self._planner and stock.samples):
             return Choice(margin, None, self.knowledge.problem or "there is no training data")
-        if self.setbacks.by_work and (
-            paused := self.setbacks.reason(self.now_s, duty.invitation.work if duty else "train")
-        ):
+        if paused := self.setbacks.reason(self.now_s, duty.invitation.work if duty else "train"):
             return Choice(margin, None, paused)
         if stock.samples < MIN_CLASS_SAMPLES:
             return Choice(

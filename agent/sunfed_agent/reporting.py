@@ -171,7 +171,8 @@ class Reporter:
         return away or means.setbacks.reason(self._now_s) or told * told.startswith(PAUSED)
 
     def _troubles(self) -> list[bool]:
-        return [self._fault().startswith(kind) for kind in (NO_DATA, PAUSED)]
+        fault = self._fault()
+        return [fault.startswith(kind) for kind in (NO_DATA, PAUSED)]
 
     def _status(self) -> Status:
         means, now_s = self._node.means, self._now_s

@@ -34,11 +34,10 @@ class Average:
             shape = self._model[name].shape
             if name not in self._sums:
                 self._sums[name] = np.zeros(shape, np.result_type(values.dtype, np.float32))
+            self._sums[name][where] += factor * values
             if where is ...:
-                self._sums[name] += factor * values
                 self._whole_weights[name] = self._whole_weights.get(name, 0.0) + weight
             else:
-                self._sums[name][where] += factor * values
                 self._pruned_weights.setdefault(name, np.zeros(shape, np.float32))[where] += weight
 
     def deltas(self) -> Tensors:

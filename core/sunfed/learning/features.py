@@ -41,10 +41,11 @@ class Features:
                 if stop and done < len(unknown) and stop(done / len(unknown)):
                     self.stopped = True
                     break
-            got = np.concatenate([asked[:0], *(rows for rows, _ in batches)])
-            read = asked if len(got) == len(asked) else asked[find(samples.rows[asked], got)]
-            if not self.stopped and len(read) < len(asked):
-                self.unreadable = np.concatenate([self.unreadable, samples.keys[asked[find(read, asked) < 0]]])
+            read, got = asked, np.concatenate([asked[:0], *(rows for rows, _ in batches)])
+            if len(got) < len(asked):
+                read = asked[find(samples.rows[asked], got)]
+                if not self.stopped:
+                    self.unreadable = np.concatenate([self.unreadable, samples.keys[np.setdiff1d(asked, read)]])
             if batches:
                 features = np.concatenate([values for _, values in batches])
                 if self.cache:
