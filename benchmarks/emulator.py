@@ -23,9 +23,9 @@ from typing import NamedTuple
 import numpy as np
 from peers import harness
 
-from sunfed.blobs import Blobs
-from sunfed.learning.workshop import Workshop
-from sunfed.task import Shard, Workbench
+from sunfed.config.task import Shard, WorkerConfig
+from sunfed.learning.jobs.context import JobContext
+from sunfed.storage.blobs import Blobs
 from sunfed_emulator.scenario import load_scenario
 
 PEERS = Path(__file__).absolute().parent / "peers"
@@ -67,11 +67,11 @@ def setups(rounds: int, seed: int) -> list[Setup]:
 
 def write_data(path: Path, seed: int) -> None:
     scenario = load_scenario("smart-city")
-    shop = Workshop(Workbench(task=scenario.task, seed=seed, folder=str(path.parent)), Blobs(path.parent))
-    train, test = shop.dataset("train"), shop.dataset("test")
+    context = JobContext(WorkerConfig(task=scenario.task, seed=seed, folder=str(path.parent)), Blobs(path.parent))
+    train, test = context.dataset("train"), context.dataset("test")
     owners = np.full(len(train.labels), -1)
     for index in range(scenario.fleet.nodes):
-        owners[shop.rows(Shard(index=index, of=scenario.fleet.nodes))] = index
+        owners[context.rows(Shard(index=index, of=scenario.fleet.nodes))] = index
     tests = {"test_inputs": test.inputs, "test_labels": test.labels}
     np.savez(path, inputs=train.inputs, labels=train.labels, owners=owners, **tests)
 

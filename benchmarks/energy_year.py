@@ -12,9 +12,9 @@ import time
 from pathlib import Path
 
 from sunfed.units import DAY_S, WH_J
-from sunfed_emulator import oracle
 from sunfed_emulator.devices import build_devices
-from sunfed_emulator.living import live, training_w
+from sunfed_emulator.energy import oracle
+from sunfed_emulator.energy.budget_loop import simulate, training_w
 from sunfed_emulator.scenario import load_scenario
 
 RULES = {
@@ -51,7 +51,7 @@ def year(trace, settings):
     scenario, device = build(trace, settings)
     bound = best(trace, tuple(key for key in settings if key.startswith(("fleet.", "budget.suspend_w"))))
     supply, span_s, began_s = device.supply, scenario.days * DAY_S, time.process_time()
-    collections.deque(live(supply, scenario.budget, training_w(device), scenario.days), maxlen=0)
+    collections.deque(simulate(supply, scenario.budget, training_w(device), scenario.days), maxlen=0)
     facts = supply.facts()
     return (
         100 * supply.off_s / span_s,

@@ -14,22 +14,22 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from sunfed import head
-from sunfed.jobs import Card
-from sunfed.learning.batches import Feed
-from sunfed.learning.compute import Mode
-from sunfed.learning.creation import create
-from sunfed.learning.data import Design, ranks_in_class
-from sunfed.learning.engine import Engine
+from sunfed.config.methods import Recipe
+from sunfed.config.task import ComputeSettings
+from sunfed.data.dataset import Architecture, ranks_in_class
+from sunfed.data.images import ImageFolder, ImageReader
 from sunfed.learning.export import export
-from sunfed.learning.extractor import Extractor
-from sunfed.learning.forwards import load_backbone
-from sunfed.learning.images import ImageFolder, ImageReader
-from sunfed.methods import Recipe
+from sunfed.learning.features.extractor import Extractor
+from sunfed.learning.features.runtimes import load_backbone
+from sunfed.learning.torch_backend.batches import BatchLoader
+from sunfed.learning.torch_backend.compute import Mode
+from sunfed.learning.torch_backend.creation import create
+from sunfed.learning.torch_backend.engine import Engine
+from sunfed.protocol.jobs import ModelCard
 from sunfed.runtime.arrays import disagreement
 from sunfed.runtime.model import Model
-from sunfed.task import ComputeSettings
-from sunfed.tensors import Tensors
+from sunfed.tensors import head
+from sunfed.tensors.codec import Tensors
 
 FOLDS, NODES, RIDGE, PLAIN_BATCH = 5, 5, 1000, 16
 
@@ -55,7 +55,7 @@ def compare_heads(plain: np.ndarray, ours: np.ndarray, labels: np.ndarray) -> No
         print(f"{name:20}{right[0] / len(labels):18.2%}{right[1] / len(labels):15.2%}")
 
 
-def compare_exports(card: Card, model: Tensors, ranges: np.ndarray, paths: list[str], trained: np.ndarray) -> None:
+def compare_exports(card: ModelCard, model: Tensors, ranges: np.ndarray, paths: list[str], trained: np.ndarray) -> None:
     """`trained` holds the label that the model gives each image in torch."""
     truth = np.array([Path(path).parent.name for path in paths])
     print(f"{len(paths)} held-out images: {(trained == truth).mean():.2%} in torch")
@@ -86,7 +86,7 @@ def main() -> None:
 
     data = listed()
     rows = np.flatnonzero(ranks_in_class(data.labels) < arguments.images // len(data.classes))
-    design = Design(arguments.model, image_px=arguments.px)
+    design = Architecture(arguments.model, image_px=arguments.px)
     card, model = create("folder", design, data.classes, Recipe(course="staged", prune=(0.0,)), seed=0)
     backbone = {name: tensor for name, tensor in model.items() if name.startswith("backbone.")}
     with tempfile.TemporaryDirectory() as folder:
@@ -103,7 +103,7 @@ def main() -> None:
         plain_engine = Engine(ComputeSettings(device="cpu", precision="float32"), Path(folder))
         network = load_backbone(plain_engine, card, backbone)[0].backbone.eval()
     Mode("cpu").place(network)
-    feed, before_s = Feed(listed(), card, Mode("cpu")), time.process_time()
+    feed, before_s = BatchLoader(listed(), card, Mode("cpu")), time.process_time()
     with torch.no_grad():
         plain = np.concatenate([network(inputs).numpy() for _, inputs in feed.batches(rows, PLAIN_BATCH)])
     plain_s = time.process_time() - before_s

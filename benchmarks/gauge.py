@@ -10,7 +10,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from power import field
+from support import simulated_battery
 
 CAPACITY_AH = 20
 FIRST_SEED = 100
@@ -18,14 +18,16 @@ FIRST_SEED = 100
 
 def main(seeds: int) -> None:
     print("chemistry  rig             worst error  runs <= 5  offset alone  overstatement  slack  slack, 20 days")
-    for chemistry in field.CELLS:
+    for chemistry in simulated_battery.CELLS:
         for device in ("ina228", "load-terminals", "battery"):
             months, spells = [], []
             for seed in range(FIRST_SEED, FIRST_SEED + seeds):
                 with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
-                    months.append(field.run(Path(first), chemistry, device, 0.01 * (-1) ** seed, seed))
+                    months.append(simulated_battery.run(Path(first), chemistry, device, 0.01 * (-1) ** seed, seed))
                     offset_a = 0.018 if device == "ina228" else 0.04
-                    spells.append(field.run(Path(second), chemistry, device, offset_a, seed, 24, range(3, 24), True))
+                    spells.append(
+                        simulated_battery.run(Path(second), chemistry, device, offset_a, seed, 24, range(3, 24), True)
+                    )
             plain = max(month.longest_without_full_days for month in months) * 24 * 0.01 / CAPACITY_AH
             print(
                 f"{chemistry:10} {device:15} {100 * max(month.worst_error for month in months):11.1f}"

@@ -8,10 +8,10 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-import tiny_models
-from fleet_processes import Processes
-from sunfed.history import Round
-from sunfed_coordinator.adopted import load_state
+from sunfed.protocol.history import Round
+from sunfed_coordinator.saved_model import load_state
+from support import tiny_models
+from support.fleet_processes import Processes
 
 ROUNDS = 30
 

@@ -14,18 +14,18 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from fleet_processes import EnrolledProcesses
-from power import fakes
 from sunfed.units import DAY_S
+from support import fake_devices
+from support.fleet_processes import EnrolledProcesses
 
 SPEED = 120
 HURRIED = f"""
-import sunfed.disk, sunfed.service, sunfed_agent.power.memory as gauge
-class Clock(sunfed.disk.Clock):
+import sunfed.storage.state_dir, sunfed.service.loop, sunfed_agent.power.gauge.persistence as gauge
+class Clock(sunfed.storage.state_dir.Clock):
     def now_s(self): return super().now_s() + {SPEED - 1} * (sunfed.clock.time.monotonic() - start_s)
     def catch_up(self): return 0
-start_s, sunfed.disk.Clock = sunfed.clock.time.monotonic(), Clock
-sunfed.service.LONGEST_WAIT_S /= {SPEED}
+start_s, sunfed.storage.state_dir.Clock = sunfed.clock.time.monotonic(), Clock
+sunfed.service.loop.LONGEST_WAIT_S /= {SPEED}
 gauge.SAVE_EVERY_S /= {SPEED}
 """
 
@@ -39,17 +39,17 @@ def main(span_s: float) -> None:
     with (
         tempfile.TemporaryDirectory() as name,
         EnrolledProcesses(name) as fleet,
-        closing(fakes.Pty(Path(name, "a"))) as first,
-        closing(fakes.Pty(Path(name, "b"))) as second,
+        closing(fake_devices.Pty(Path(name, "a"))) as first,
+        closing(fake_devices.Pty(Path(name, "b"))) as second,
     ):
         fleet.broker()
         fleet.coordinator()
         fleet.preludes["hurried"] = HURRIED
         agents = []
         for node, shunt in (("idle", first), ("hurried", second)):
-            shunt.repeat(fakes.monitor(13.1, -0.5, 600), every_s=1)  # too little charge to train on
-            rig = {"system_root": fakes.write_board(Path(name, "board")), "monitor": f"vedirect:{shunt.path}"}
-            agents.append(psutil.Process(fleet.agent(node, power=fakes.RIG | rig, budget={"pause_s": 10}).pid))
+            shunt.repeat(fake_devices.monitor(13.1, -0.5, 600), every_s=1)  # too little charge to train on
+            rig = {"system_root": fake_devices.write_board(Path(name, "board")), "monitor": f"vedirect:{shunt.path}"}
+            agents.append(psutil.Process(fleet.agent(node, power=fake_devices.RIG | rig, budget={"pause_s": 10}).pid))
         idle, hurried = agents
         fleet.wait_for(lambda: "The coordinator answers" in fleet.log("idle"))
         time.sleep(5)

@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 
 from sunfed.runtime.model import Model
-from sunfed_coordinator.adopted import load_state
+from sunfed_coordinator.saved_model import load_state
 
 SMALL = ["task.per_class=500", "task.image_px=64"]
 COSTS = {"cpu_s": ("CPU s", 1), "learning_energy_j": ("Emulated J", 1), "bytes": ("MB", 1e6)}

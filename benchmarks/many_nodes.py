@@ -18,29 +18,41 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from fleet_processes import Processes
-from sunfed import messages, tensors
-from sunfed.history import Round
-from sunfed.jobs import Config
-from sunfed.link import topic
-from sunfed.messages import CHUNK_BYTES, Chunk, Features, Hello, Invitation, Offer, Receipt, Terms, Update, Want
-from sunfed.moments import Moments
+from sunfed.protocol import messages
+from sunfed.protocol.history import Round
+from sunfed.protocol.jobs import TrainConfig
+from sunfed.protocol.messages import (
+    CHUNK_BYTES,
+    Chunk,
+    FeatureStatus,
+    Hello,
+    Invitation,
+    Offer,
+    Receipt,
+    Terms,
+    Update,
+    Want,
+)
 from sunfed.records import Blob, digest_of
-from sunfed_coordinator.adopted import load_state
+from sunfed.service.mqtt import topic
+from sunfed.tensors import codec
+from sunfed.tensors.moments import Moments
+from sunfed_coordinator.saved_model import load_state
+from support.fleet_processes import Processes
 
 SAMPLES = 200
 ROUNDS = 4
 CLASSES, STATISTICS_NODES = 1000, 200
 # A backbone's weights play no part in summing statistics, so the worker is replaced by one that makes a token one.
 TOKEN_BACKBONE = """
-import numpy as np, sunfed.blobs, sunfed.jobs as jobs, sunfed.tensors, sunfed.worker, pathlib
+import numpy as np, sunfed.storage.blobs, sunfed.protocol.jobs as jobs, sunfed.tensors.codec, sunfed.ipc.worker, pathlib
 def create(worker, job):
-    blobs = sunfed.blobs.Blobs(pathlib.Path(worker._orders.blobs))
-    weights = blobs.put(sunfed.tensors.encode({{"backbone.w": np.ones(9, "f")}}))
+    blobs = sunfed.storage.blobs.Blobs(pathlib.Path(worker._orders.blobs))
+    weights = blobs.put(sunfed.tensors.codec.encode({{"backbone.w": np.ones(9, "f")}}))
     size = jobs.Size(prune=0, macs=9, values=9)
-    card = jobs.Card(task="digits", architecture="token", pretrained=True, taps=True, features={}, sizes=[size])
+    card = jobs.ModelCard(task="digits", architecture="token", pretrained=True, taps=True, features={}, sizes=[size])
     return jobs.Created(card=card, weights=weights, has_test_data=False)
-sunfed.worker.Worker.run = create
+sunfed.ipc.worker.Worker.run = create
 """
 
 
@@ -51,7 +63,7 @@ class StandIn:
         self.name, self.classes, self.work = name, classes, work
         self.turn, self.terms, self.offered_s = 0, None, 0.0
         self.invitation, self.model, self.update = None, b"", None
-        self.features = Features(generation=None, statistics=None, backlog=0, releasable=SAMPLES, pass_j=1)
+        self.features = FeatureStatus(generation=None, statistics=None, backlog=0, releasable=SAMPLES, pass_j=1)
         self.client = mqtt.Client(mqtt.CallbackAPIVersion.VERSION2, client_id=name)
         self.client.on_message = lambda _client, _data, message: self.hear(messages.decode(message.payload))
         self.client.connect("127.0.0.1", port, keepalive=3600)
@@ -92,7 +104,10 @@ class StandIn:
         (route,) = self.invitation.routes.values()
         if len(self.model) < route.blobs[0].size_bytes:
             return self.send(Want(digest=route.blobs[0].digest, offset=len(self.model)))
-        data, config = self.work(self.model), Config(epochs=1, batch=32) if self.invitation.work == "train" else None
+        data, config = (
+            self.work(self.model),
+            TrainConfig(epochs=1, batch=32) if self.invitation.work == "train" else None,
+        )
         self.update = Blob(digest=digest_of(data), size_bytes=len(data))
         self.features = self.features.changed(releasable=SAMPLES * bool(config))
         self.send(Update(round=self.invitation.round, blob=self.update, samples=SAMPLES, config=config, energy_j=1))
@@ -137,8 +152,8 @@ def peak_mb(process: psutil.Process) -> float:
 def rounds(count: int) -> None:
     def work(index: int) -> Callable[[bytes], bytes]:
         def update(model: bytes) -> bytes:
-            weights = {name: it for name, it in tensors.decode(model).items() if it.dtype.kind == "f"}
-            return tensors.encode({name: -it * np.float32(1e-3 + index * 1e-7) for name, it in weights.items()})
+            weights = {name: it for name, it in codec.decode(model).items() if it.dtype.kind == "f"}
+            return codec.encode({name: -it * np.float32(1e-3 + index * 1e-7) for name, it in weights.items()})
 
         return update
 
@@ -171,7 +186,7 @@ def statistics(width: int) -> None:
         for index in range(STATISTICS_NODES):
             classes = tuple(f"class {index * each + at}" for at in range(each))
             features = rng.standard_normal((SAMPLES, width), np.float32) + rng.random((each, width), np.float32)[labels]
-            data = tensors.encode(Moments.of(features, labels, classes).pack())
+            data = codec.encode(Moments.of(features, labels, classes).pack())
             nodes.append(StandIn(fleet.port, f"node-{index}", classes, lambda _model, data=data: data))
         start_cpu_s, start_s = sum(coordinator.cpu_times()[:2]), time.monotonic()
         converse(fleet, nodes, lambda: fleet.history("coordinator", Round))

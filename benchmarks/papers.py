@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sunfed.settings import merge, parse_overrides
+from sunfed.config.loader import merge, parse_overrides
 from sunfed.units import WH_J
 from sunfed_emulator import api
 from sunfed_emulator.compare.results import Group, curve, read_rounds

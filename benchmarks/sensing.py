@@ -11,7 +11,7 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from power import fakes
+from support import fake_devices
 
 # The same process without a sensor is the peer.
 CHILD = """
@@ -20,7 +20,7 @@ import sunfed_agent.service
 from sunfed_agent.power.settings import PowerSettings
 settings = PowerSettings.model_validate_json(sys.argv[1])
 if settings.source == "battery":
-    from sunfed_agent.power.battery import Battery
+    from sunfed_agent.power.battery_sensor import Battery
     Battery(settings, pathlib.Path(settings.system_root)).catch_up()
 print(flush=True)
 before_s = time.process_time()
@@ -33,16 +33,16 @@ sys.stdin.read()
 def main(span_s: float) -> None:
     with (
         tempfile.TemporaryDirectory() as name,
-        closing(fakes.Pty(Path(name, "a"))) as victron,
-        closing(fakes.Pty(Path(name, "b"))) as renogy,
+        closing(fake_devices.Pty(Path(name, "a"))) as victron,
+        closing(fake_devices.Pty(Path(name, "b"))) as renogy,
     ):
-        victron.repeat(fakes.mppt(13.3, 1), every_s=1)
-        fakes.serve_modbus(renogy, 3, dict.fromkeys(range(0x100, 0x123), 0) | {0x101: 133})
-        root, children = fakes.write_board(Path(name)), {}
+        victron.repeat(fake_devices.mppt(13.3, 1), every_s=1)
+        fake_devices.serve_modbus(renogy, 3, dict.fromkeys(range(0x100, 0x123), 0) | {0x101: 133})
+        root, children = fake_devices.write_board(Path(name)), {}
         for label, settings in {
-            "no sensor": fakes.PowerSettings(source="mains"),
-            "hwmon and VE.Direct": fakes.rig_settings(system_root=root, controller=f"vedirect:{victron.path}"),
-            "hwmon and Modbus": fakes.rig_settings(system_root=root, controller=f"renogy:{renogy.path}"),
+            "no sensor": fake_devices.PowerSettings(source="mains"),
+            "hwmon and VE.Direct": fake_devices.rig_settings(system_root=root, controller=f"vedirect:{victron.path}"),
+            "hwmon and Modbus": fake_devices.rig_settings(system_root=root, controller=f"renogy:{renogy.path}"),
         }.items():
             command = [sys.executable, "-c", CHILD, settings.model_dump_json(), str(span_s)]
             children[label] = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)

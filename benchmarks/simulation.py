@@ -13,9 +13,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from machines.chaos import play
-from machines.disks import Violation
-from machines.planted import BUGS
+from simulation.chaos import play
+from simulation.disks import Violation
+from simulation.planted import BUGS
 
 logging.disable(logging.ERROR)
 

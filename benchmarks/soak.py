@@ -16,10 +16,10 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from fleet_processes import EnrolledProcesses
-from sunfed.history import Contribution, Round
-from sunfed.store import FILE_NAME, Store
-from sunfed_coordinator.adopted import load_state
+from sunfed.protocol.history import Contribution, Round
+from sunfed.storage.store import FILE_NAME, Store
+from sunfed_coordinator.saved_model import load_state
+from support.fleet_processes import EnrolledProcesses
 
 NODES = ("node-0", "node-1", "node-2")
 TASK = {"name": "digits", "dirichlet": 0.5}

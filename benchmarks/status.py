@@ -23,14 +23,14 @@ from playwright.sync_api import Browser, sync_playwright
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from reporting_fleet import CHROMIUM_FLAGS, HOUR, WORKED, Desk
-from sunfed import presence
-from sunfed.history import Turn
-from sunfed.messages import COORDINATOR
+from sunfed.protocol.history import Turn
+from sunfed.protocol.messages import COORDINATOR
+from sunfed.service import run_lock
 from sunfed.units import DAY_S, HOUR_S, WH_J
 from sunfed_coordinator.report.server import serving
 from sunfed_coordinator.settings import PageSettings
-from sunfed_coordinator.state import Holding, Member
+from sunfed_coordinator.state.fleet import Member, NodeStatistics
+from support.reporting_fleet import CHROMIUM_FLAGS, HOUR, WORKED, Desk
 
 FLEETS = {"1,000 nodes, 7 days": (1000, 7, 2000), "10 nodes, 365 days": (10, 365, 20_000)}  # nodes, days, rounds
 SAT_OUT = Turn(round=None, margin_j=-1e4, reason="96 Wh stored, 118 Wh needed for the night and dull days ahead")
@@ -51,7 +51,7 @@ def fill(desk: Desk, nodes: int, days: int, rounds: int) -> None:
     for name in names:
         desk.report(name, rows=[WORKED, SAT_OUT])
         desk.store.save(COORDINATOR, f"member/{name}", Member())
-        desk.store.save(COORDINATOR, f"holding/{name}", Holding(classes=tuple(map(str, range(10)))))
+        desk.store.save(COORDINATOR, f"holding/{name}", NodeStatistics(classes=tuple(map(str, range(10)))))
     for number in range(1, rounds + 1):
         desk.round(number, days * DAY_S * (1 - number / rounds))
     desk.commit()
@@ -93,7 +93,7 @@ def measure(browser: Browser, folder: Path, nodes: int, days: int, rounds: int) 
     fill(desk, nodes, days, rounds)
     desk.store.close()
     print(f"  the store is {(desk.state / 'store.sqlite').stat().st_size / 1e6:.0f} MB")
-    with presence.announced(desk.state), serving(PageSettings(port=0), desk.state) as address:
+    with run_lock.announced(desk.state), serving(PageSettings(port=0), desk.state) as address:
         command("status", folder)
         before_mb = psutil.Process().memory_info().rss / 1e6
         for path in ("fleet.json", "node.json?name=pole-1", "metrics"):

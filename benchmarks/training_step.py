@@ -18,26 +18,26 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from sunfed import head
-from sunfed.jobs import Config, Train
-from sunfed.learning.creation import create
-from sunfed.learning.data import Arrays, Design
-from sunfed.learning.engine import Engine
-from sunfed.learning.images import ImageFolder, ImageReader
-from sunfed.learning.inference import Predictor
-from sunfed.learning.models import build
+from sunfed.config.methods import Recipe
+from sunfed.config.task import ComputeSettings
+from sunfed.data.dataset import Architecture, Arrays
+from sunfed.data.images import ImageFolder, ImageReader
+from sunfed.data.tasks import PAPER_MODEL
 from sunfed.learning.schedule import epoch_orders, in_batches
-from sunfed.learning.stages import freeze
-from sunfed.learning.tasks import PAPER_MODEL
-from sunfed.methods import Recipe
-from sunfed.task import ComputeSettings
-from sunfed.tensors import Tensors
+from sunfed.learning.torch_backend.creation import create
+from sunfed.learning.torch_backend.engine import Engine
+from sunfed.learning.torch_backend.freezing import freeze
+from sunfed.learning.torch_backend.inference import Predictor
+from sunfed.learning.torch_backend.models import build
+from sunfed.protocol.jobs import Train, TrainConfig
+from sunfed.tensors import head
+from sunfed.tensors.codec import Tensors
 
 
 def plain_loop(job: Train, model: Tensors, data: Arrays, rows: np.ndarray) -> tuple[Tensors, float]:
     torch.set_num_threads(1)
     card = job.card
-    network = build(Design(card.architecture, card.arguments, card.image_px), len(data.classes))
+    network = build(Architecture(card.architecture, card.arguments, card.image_px), len(data.classes))
     network.load(model)
     freeze(network, job.config.frozen)
     weights = [weight for weight in network.eval().parameters() if weight.requires_grad]
@@ -82,8 +82,10 @@ def main() -> None:
     data = Arrays(folder.classes, folder.labels[drawn], np.stack(list(images)))
     for_head, rows, held_out = np.array_split(np.arange(len(drawn)), 3)
     recipe = Recipe(course="staged", prune=(0.0,), learning_rate=0.0003)
-    card, model = create("folder", Design(PAPER_MODEL, image_px=options.image_px), data.classes, recipe, 0)
-    job = Train(card=card, weights="0" * 64, config=Config(epochs=1, batch=32), recipe=recipe, seed=0, residual=None)
+    card, model = create("folder", Architecture(PAPER_MODEL, image_px=options.image_px), data.classes, recipe, 0)
+    job = Train(
+        card=card, weights="0" * 64, config=TrainConfig(epochs=1, batch=32), recipe=recipe, seed=0, residual=None
+    )
     with tempfile.TemporaryDirectory() as scratch:
         judge = Engine(ComputeSettings(device="cpu"), Path(scratch))
         model |= ridge_head(features(judge, job, model, data, for_head), data.labels[for_head])

@@ -7,23 +7,24 @@ from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
 
-from sunfed import presence, words
+from sunfed import formatting
+from sunfed.config.radio import Radio
 from sunfed.errors import Restart
-from sunfed.history import KEPT_DAYS, NODE_ROWS, WHOLE_ROWS, Inferred, Slept, Turn
-from sunfed.machine import Told
-from sunfed.radio import Radio
+from sunfed.protocol.events import Reconfigured
+from sunfed.protocol.history import KEPT_DAYS, NODE_ROWS, WHOLE_ROWS, Inferred, Slept, Turn
 from sunfed.records import Record
-from sunfed.service import Service
+from sunfed.service import run_lock
+from sunfed.service.loop import Service
 from sunfed.units import DAY_S
-from sunfed_agent.means import NodeSetup
-from sunfed_agent.node import Node
+from sunfed_agent.board.cost_tables import chosen_table, note_table
+from sunfed_agent.board.suspend import Suspender
+from sunfed_agent.node.machine import Node
+from sunfed_agent.node.resources import NodeSetup
+from sunfed_agent.node.telemetry import REPORT_S, TelemetrySender
+from sunfed_agent.node.with_sensor import SensingNode
 from sunfed_agent.power.sensor import Sensor
-from sunfed_agent.reporting import REPORT_S, Reporter
-from sunfed_agent.sensing import SensingNode
 from sunfed_agent.serving import Watcher
 from sunfed_agent.settings import AgentSettings
-from sunfed_agent.suspend import Suspender
-from sunfed_agent.tables import chosen_table, note_table
 
 logger = logging.getLogger(__name__)
 
@@ -40,20 +41,20 @@ class Upkeep:
         with self._lock:
             self._samples, self._time_s = self._samples + samples, self._time_s + time_s
 
-    def rows(self) -> list[Told]:
+    def rows(self) -> list[Reconfigured]:
         if (now_s := self._service.clock.now_s()) >= self._prune_at_s:
             self._prune_at_s = now_s + DAY_S
             self._service.store.prune(NODE_ROWS.values(), self._name, now_s - KEPT_DAYS * DAY_S, WHOLE_ROWS)
         with self._lock:
             row = Inferred(samples=self._samples, energy_j=self._time_s * self._inference_w)
             self._samples, self._time_s = 0, 0.0
-        return [Told(row)] if row.samples else []
+        return [Reconfigured(row)] if row.samples else []
 
 
 def serve(settings: AgentSettings, make_sensor: Callable[[float], Sensor]) -> None:
     """Run until stopped. `make_sensor` is given the node's time at the start."""
     folder, profile, radio = Path(settings.state_dir), chosen_table(settings), Radio(**dict(settings.radio))
-    service = Service(settings.name, folder, settings.broker, settings.workbench(), settings.shard)
+    service = Service(settings.name, folder, settings.broker, settings.worker_config(), settings.shard)
     suspender, behind_s = Suspender(folder, Path(settings.power.system_root)), service.clock.behind_local_s()
     budget = settings.budget.on_clock(behind_s)
     if budget.suspend and (settings.power.source != "battery" or not suspender.available):
@@ -63,15 +64,17 @@ def serve(settings: AgentSettings, make_sensor: Callable[[float], Sensor]) -> No
     note_table(service.store, settings.name, profile)
     setup = NodeSetup(settings.name, budget, profile, lambda _turn: radio, settings.serving.enabled)
     node = Node(setup, service.saved())
-    node.means.doubt_stock()  # whoever has just brought data restarts the agent to have it seen
-    node.means.setbacks = node.means.setbacks.lifted()  # and so does whoever has mended a fault
+    node.resources.request_scan()  # whoever has just brought data restarts the agent to have it seen
+    node.resources.backoff = node.resources.backoff.lifted()  # and so does whoever has mended a fault
     upkeep = Upkeep(service, settings.name, profile.row("forward", 64).extra_w)
     service.poll(upkeep.rows, REPORT_S)
     now_s, release = service.clock.now_s(), version("sunfed")
     with (
-        presence.announced(folder),
+        run_lock.announced(folder),
         closing(make_sensor(now_s)) as sensor,
-        closing(Watcher(settings, upkeep.note_inference)) as watcher,
+        closing(
+            Watcher(settings.name, folder, settings.serving, settings.worker_config(), upkeep.note_inference)
+        ) as watcher,
     ):
 
         def sleep(duration_s: float) -> None:
@@ -79,7 +82,7 @@ def serve(settings: AgentSettings, make_sensor: Callable[[float], Sensor]) -> No
                 sensor.catch_up()
 
         def running() -> bool:
-            if budget.awake_hours and service.clock.behind_local_s() != behind_s and not node.working.job:
+            if budget.awake_hours and service.clock.behind_local_s() != behind_s and not node.running.job:
                 raise Restart("Local time has changed, and budget.awake_hours with it")
             return True
 
@@ -87,12 +90,12 @@ def serve(settings: AgentSettings, make_sensor: Callable[[float], Sensor]) -> No
         watcher.start()
         logger.info("Node %s, release %s, with %s costs for %s", settings.name, release, profile.source, profile.board)
         sensing = SensingNode(node, sensor, now_s, lambda: service.disk.fault)
-        service.run(Reporter(sensing, node, release, service.saved(), now_s), _log, running)
+        service.run(TelemetrySender(sensing, node, release, service.saved(), now_s), _log, running)
 
 
 def _log(row: Record) -> None:
     if isinstance(row, Turn):
-        spent = f", for about {words.energy(row.energy_j)}" if row.work else ""
+        spent = f", for about {formatting.energy(row.energy_j)}" if row.work else ""
         logger.info("Round %s: %s%s", row.round or "-", row.outcome, spent)
     elif isinstance(row, Slept):
-        logger.info("Sleeping for %s: %s", words.span(row.duration_s), row.reason)
+        logger.info("Sleeping for %s: %s", formatting.span(row.duration_s), row.reason)

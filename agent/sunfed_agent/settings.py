@@ -5,12 +5,12 @@ from typing import Any
 
 from pydantic import Field, model_validator
 
-from sunfed.link import BrokerSettings
-from sunfed.methods import WithMethod
-from sunfed.radio import RadioSettings
+from sunfed.config.loader import Location, NameOrLocation
+from sunfed.config.methods import WithMethod
+from sunfed.config.radio import RadioSettings
+from sunfed.config.task import ComputeSettings, Shard, TaskSettings, WorkerConfig
 from sunfed.records import Name
-from sunfed.settings import Location, NameOrLocation
-from sunfed.task import ComputeSettings, Shard, TaskSettings, Workbench
+from sunfed.service.mqtt import BrokerSettings
 from sunfed_agent.control.settings import BudgetSettings
 from sunfed_agent.power.settings import PowerSettings
 from sunfed_agent.serving import ServingSettings
@@ -39,6 +39,8 @@ class AgentSettings(WithMethod):
             raise ValueError(f'method = "{self.method}" needs power.source = "mains". Choose another method')
         return self
 
-    def workbench(self) -> Workbench:
+    def worker_config(self) -> WorkerConfig:
         """The worker and the serving child share it, and so their engines."""
-        return Workbench(task=self.task, compute=self.compute, seed=self.seed, folder=str(Path(self.state_dir, "work")))
+        return WorkerConfig(
+            task=self.task, compute=self.compute, seed=self.seed, folder=str(Path(self.state_dir, "work"))
+        )

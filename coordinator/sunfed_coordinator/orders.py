@@ -7,10 +7,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from sunfed.blobs import write_atomically
+from sunfed.config.loader import read_toml, validate
 from sunfed.errors import InputError
-from sunfed.settings import read_toml, validate
-from sunfed_coordinator.trial import Orders
+from sunfed.storage.blobs import write_atomically
+from sunfed_coordinator.state.trial import Orders
 
 logger = logging.getLogger(__name__)
 

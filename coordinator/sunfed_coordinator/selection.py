@@ -5,8 +5,8 @@ import random
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from sunfed.config.methods import SelectionSettings
 from sunfed.errors import InputError
-from sunfed.methods import SelectionSettings
 
 # The paper's 5% and 20% of a small fleet would be nobody, or a model of two classes.
 SMALLEST_ROUND = 5

@@ -5,25 +5,25 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from sunfed import presence
+from sunfed.config.loader import read_toml, validate
+from sunfed.config.task import WorkerConfig, folder_fault
 from sunfed.errors import InputError
-from sunfed.history import COORDINATOR_ROWS, NODE_ROWS, WHOLE_ROWS, Round
-from sunfed.machine import Told
-from sunfed.messages import COORDINATOR
+from sunfed.protocol.events import Reconfigured
+from sunfed.protocol.history import COORDINATOR_ROWS, NODE_ROWS, WHOLE_ROWS, Round
+from sunfed.protocol.messages import COORDINATOR
 from sunfed.records import Record
-from sunfed.service import Service
-from sunfed.settings import read_toml, validate
-from sunfed.task import Workbench, folder_fault
+from sunfed.service import run_lock
+from sunfed.service.loop import Service
 from sunfed.units import DAY_S
 from sunfed_coordinator import orders
-from sunfed_coordinator.heard import Condition
-from sunfed_coordinator.jobs import own_selector, run_job
-from sunfed_coordinator.listening import Listener
 from sunfed_coordinator.report.server import serving
-from sunfed_coordinator.rounds import Coordinator
+from sunfed_coordinator.rounds.machine import Coordinator
+from sunfed_coordinator.rounds.telemetry import TelemetryReceiver
 from sunfed_coordinator.settings import CoordinatorSettings
-from sunfed_coordinator.state import FleetState
-from sunfed_coordinator.trial import Trial
+from sunfed_coordinator.state.fleet import FleetState
+from sunfed_coordinator.state.node_reports import CoordinatorHealth
+from sunfed_coordinator.state.trial import Trial
+from sunfed_coordinator.wiring import own_selector, run_job
 
 logger = logging.getLogger(__name__)
 
@@ -59,13 +59,13 @@ class Operator:
         self._orders = Path(settings.state_dir) / orders.FILE_NAME
         self._seen = {path: _stamp(path) for path in (config, self._orders)}
 
-    def changes(self) -> list[Told]:
+    def changes(self) -> list[Reconfigured]:
         told = []
         for path, seen in self._seen.items():
             if (stamp := _stamp(path)) != seen:
                 self._seen[path] = stamp
                 try:
-                    told.append(Told(self._trial() if path == self._config else orders.read(path.parent)))
+                    told.append(Reconfigured(self._trial() if path == self._config else orders.read(path.parent)))
                     logger.info("Following the changes in %s", path)
                 except InputError as error:
                     logger.error("Going on as before. %s", error)
@@ -87,7 +87,7 @@ class Pruner:
         self._owners: list[str] = []
         self._due_s = service.clock.now_s() + PRUNE_S
 
-    def step(self) -> list[Told]:
+    def step(self) -> list[Reconfigured]:
         store, now_s = self._service.store, self._service.clock.now_s()
         if now_s < self._due_s:
             return []
@@ -103,8 +103,10 @@ class Pruner:
 def serve(config: Path) -> None:
     settings = validate(CoordinatorSettings, read_toml(config), config, needs_data=False)
     folder, selector = Path(settings.state_dir), own_selector(settings)
-    bench = Workbench(task=settings.task, compute=settings.compute, seed=settings.seed, folder=str(folder / "work"))
-    service = Service(COORDINATOR, folder, settings.broker, bench, None)
+    worker_config = WorkerConfig(
+        task=settings.task, compute=settings.compute, seed=settings.seed, folder=str(folder / "work")
+    )
+    service = Service(COORDINATOR, folder, settings.broker, worker_config, None)
     service.run_job = partial(run_job, service.blobs, service.worker.run)
     _check_subject(service, settings)
     coordinator = Coordinator(settings, service.saved(), selector)
@@ -121,9 +123,9 @@ def serve(config: Path) -> None:
             raise InputError(coordinator.failure.reason)
         return not coordinator.finished
 
-    with presence.announced(folder), serving(settings.page, folder) as address:
-        condition = Condition(release=version("sunfed"), page=address)
-        listener = Listener(
+    with run_lock.announced(folder), serving(settings.page, folder) as address:
+        condition = CoordinatorHealth(release=version("sunfed"), page=address)
+        listener = TelemetryReceiver(
             coordinator,
             service.saved(),
             condition,
@@ -131,7 +133,7 @@ def serve(config: Path) -> None:
             lambda: (service.received_bytes, service.sent_bytes, service.disk.fault),
         )
         logger.info("Method %s, %d rounds so far. Waiting for offers", settings.method, coordinator.state.round)
-        service.run(listener, _log_round, running, first=Told(orders.read(folder)))
+        service.run(listener, _log_round, running, first=Reconfigured(orders.read(folder)))
 
 
 def _check_subject(service: Service, settings: CoordinatorSettings) -> None:

@@ -2,12 +2,12 @@
 
 from pydantic import Field
 
-from sunfed.history import KEPT_DAYS
-from sunfed.link import BrokerSettings
+from sunfed.config.loader import Location
+from sunfed.config.task import ComputeSettings, TaskSettings
+from sunfed.protocol.history import KEPT_DAYS
 from sunfed.records import Record
-from sunfed.settings import Location
-from sunfed.task import ComputeSettings, TaskSettings
-from sunfed_coordinator.trial import Trial
+from sunfed.service.mqtt import BrokerSettings
+from sunfed_coordinator.state.trial import Trial
 
 USUAL_PAGE_PORT = 8470
 

@@ -1,1 +1,1 @@
-"""What both ends share: messages, transfer, the update codec, the MQTT link and the store."""
+"""What both ends share: settings, the protocol, storage, the service loop, and the learning that a worker does."""

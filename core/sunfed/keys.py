@@ -9,9 +9,9 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 
-from sunfed.blobs import write_atomically
 from sunfed.errors import InputError
 from sunfed.records import digest_of
+from sunfed.storage.blobs import write_atomically
 
 PEM = serialization.Encoding.PEM
 Key = ec.EllipticCurvePrivateKey

@@ -5,7 +5,7 @@ import os
 import time
 from collections import Counter
 
-from sunfed.words import printable
+from sunfed.formatting import printable
 
 _PRIORITIES = {"CRITICAL": 2, "ERROR": 3, "WARNING": 4, "INFO": 6}  # of sd-daemon(3)
 # How many complaints of one kind are logged in a period: about one subject, such as a peer, and in all.

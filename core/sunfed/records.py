@@ -1,10 +1,11 @@
 """The base of everything that is sent, stored or handed to a worker: frozen, validated, packed as msgpack."""
 
 import hashlib
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import msgpack
 from pydantic import BaseModel, ConfigDict, Field
+from typing_extensions import Self
 
 MAX_BLOB_BYTES = 1 << 30
 MAX_CLASSES = 10_000
@@ -26,14 +27,17 @@ class Record(BaseModel):
     def pack(self) -> bytes:
         return msgpack.packb(self.__pydantic_serializer__.to_python(self))
 
-    def changed(self, **fields: Any) -> Any:
-        """As `model_copy`, at a third of its cost: a state machine does this for every event."""
-        copy, put = object.__new__(type(self)), object.__setattr__
-        put(copy, "__dict__", self.__dict__ | fields)
-        put(copy, "__pydantic_fields_set__", self.__pydantic_fields_set__.union(fields))
-        put(copy, "__pydantic_extra__", None)
-        put(copy, "__pydantic_private__", None)
-        return copy
+    def changed(self, **fields: Any) -> Self:
+        """Return a copy with these fields replaced. Their values are not validated."""
+        if not fields.keys() <= self.__dict__.keys():
+            raise TypeError(f"{type(self).__name__} has no field {min(fields.keys() - self.__dict__.keys())!r}")
+        return self.model_copy(update=fields)
+
+
+class Keyed(Record):
+    """A record that is stored or sent under `KEY`, which stays the same when the class is renamed."""
+
+    KEY: ClassVar[str]
 
 
 class Blob(Record):

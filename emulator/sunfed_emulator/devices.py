@@ -6,16 +6,16 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
-from sunfed.profile import Profile, Row, Work, load_profile
-from sunfed.radio import Radio
+from sunfed.config.cost_table import CostRow, Profile, Workload, load_profile
+from sunfed.config.radio import Radio
 from sunfed.records import seed_for
 from sunfed.units import DAY_S, WH_J
-from sunfed_emulator.hardware import per_node
-from sunfed_emulator.link import Wire
+from sunfed_emulator.hardware.settings import per_node
+from sunfed_emulator.hardware.supply import Supply
+from sunfed_emulator.hardware.wire import Wire
 from sunfed_emulator.scenario import Scenario
 from sunfed_emulator.solar import Sun, suns
 from sunfed_emulator.solar.sun import floats
-from sunfed_emulator.supply import Supply
 
 CITY_CLOCK_HZ = 1e9  # the paper gives computation no time, so any rate would do
 
@@ -30,7 +30,7 @@ class Device(NamedTuple):
 def city_profile(cycle_j: float, sample_cycles: float) -> Profile:
     """E_comp = κ·C·epochs·samples, ECA-FL's section 3.5.1."""
     costs = {"batch": 1, "sample_s": sample_cycles / CITY_CLOCK_HZ, "gmac_s": 0, "extra_w": cycle_j * CITY_CLOCK_HZ}
-    rows = tuple(Row.model_validate(costs | {"work": work}) for work in get_args(Work))
+    rows = tuple(CostRow.model_validate(costs | {"work": work}) for work in get_args(Workload))
     return Profile(version=1, board="ECA-FL's city devices", source="assumed", rows=rows)
 
 

@@ -14,21 +14,21 @@ import safetensors.numpy
 import tomli_w
 from filelock import FileLock, Timeout
 
-from sunfed import tensors
-from sunfed.blobs import write_atomically
+from sunfed.config.loader import leaves, read_toml
+from sunfed.config.task import TABLE_TASKS
 from sunfed.errors import InputError
-from sunfed.history import Round
+from sunfed.protocol.history import Round
 from sunfed.runtime.arrays import one_blas_thread
-from sunfed.settings import leaves, read_toml
-from sunfed.task import TABLE_TASKS
-from sunfed_coordinator.adopted import load_adopted, load_state
-from sunfed_coordinator.report import tables
-from sunfed_coordinator.report.fleet import sums_by_node
+from sunfed.storage.blobs import write_atomically
+from sunfed.tensors import codec
+from sunfed_coordinator.report import csv_tables
+from sunfed_coordinator.report.overview import sums_by_node
+from sunfed_coordinator.saved_model import load_adopted, load_state
 from sunfed_emulator import summary
 from sunfed_emulator.devices import build_devices
-from sunfed_emulator.fleet import Fleet
+from sunfed_emulator.fleet.simulation import Fleet
+from sunfed_emulator.fleet.transport import open_transport
 from sunfed_emulator.scenario import Scenario
-from sunfed_emulator.transport import open_transport
 
 logger = logging.getLogger(__name__)
 
@@ -113,9 +113,9 @@ def _has_files(folder: Path) -> bool:
 
 
 def _energy_only(scenario: Scenario, folder: Path, progress: Progress, report: bool) -> dict[str, Any]:
-    from sunfed_emulator import energy_only
+    from sunfed_emulator.energy import energy_run
 
-    return energy_only.run(scenario, folder, progress, report)
+    return energy_run.run(scenario, folder, progress, report)
 
 
 def _learn(scenario: Scenario, folder: Path, progress: Progress, report: bool) -> dict[str, Any]:
@@ -126,7 +126,7 @@ def _learn(scenario: Scenario, folder: Path, progress: Progress, report: bool) -
         with closing(fleet.store), one_blas_thread() if scenario.task.name in TABLE_TASKS else nullcontext():
             fleet.run(progress)
             facts = summary.summarise(fleet)
-            tables.write_tables(fleet.store, folder, sums := sums_by_node(fleet.store))
+            csv_tables.write_tables(fleet.store, folder, sums := sums_by_node(fleet.store))
             if report:
                 from sunfed_coordinator.report import page
 
@@ -146,6 +146,6 @@ def _has_learnt(folder: Path) -> bool:
 
 def _write_model(folder: Path) -> None:
     card, model, _ = load_adopted(folder)
-    classes = json.dumps(tensors.unpack_names(model.pop(tensors.CLASSES)))
+    classes = json.dumps(codec.unpack_names(model.pop(codec.CLASSES)))
     metadata = {"version": str(FORMAT_VERSION), "card": card.model_dump_json(), "classes": classes}
     (folder / "model.safetensors").write_bytes(safetensors.numpy.save(model, metadata))

@@ -6,12 +6,12 @@ from typing import Literal
 
 from pydantic import Field, model_validator
 
+from sunfed.config.loader import parse_overrides, read_toml, validate
+from sunfed.config.task import TABLE_TASKS, ComputeSettings, TaskSettings, folder_fault
 from sunfed.errors import InputError
-from sunfed.settings import parse_overrides, read_toml, validate
-from sunfed.task import TABLE_TASKS, ComputeSettings, TaskSettings, folder_fault
 from sunfed_agent.control.settings import BudgetSettings
-from sunfed_coordinator.trial import Trial
-from sunfed_emulator.hardware import CitySettings, FleetSettings, LinkSettings
+from sunfed_coordinator.state.trial import Trial
+from sunfed_emulator.hardware.settings import CitySettings, FleetSettings, LinkSettings
 from sunfed_emulator.solar import SolarSettings
 
 BUNDLED = Path(__file__).parent / "scenarios"

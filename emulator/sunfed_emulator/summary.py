@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from sunfed.history import Contribution, Round, Turn
+from sunfed.protocol.history import Contribution, Round, Turn
 from sunfed.units import DAY_S, WH_J
 from sunfed_emulator.devices import Device
-from sunfed_emulator.fleet import Fleet
+from sunfed_emulator.fleet.simulation import Fleet
 from sunfed_emulator.scenario import Scenario
 
 
@@ -81,9 +81,9 @@ def _by_node(fleet: Fleet) -> dict[str, Any]:
 def describe(facts: dict[str, Any]) -> dict[str, str]:
     """The headline figures, for the terminal and the report alike."""
     if facts["task"] == "none":
-        from sunfed_emulator import energy_only
+        from sunfed_emulator.energy import energy_run
 
-        return energy_only.describe(facts)
+        return energy_run.describe(facts)
     energy_j, accuracy = facts["learning_energy_j"], facts["accuracy"]
     return {
         "Method": f"{facts['method']} on {facts['task']}, {facts['nodes']} nodes",
@@ -99,9 +99,9 @@ def describe(facts: dict[str, Any]) -> dict[str, str]:
 
 def caveats(facts: dict[str, Any]) -> list[str]:
     if facts["task"] == "none":
-        from sunfed_emulator import energy_only
+        from sunfed_emulator.energy import energy_run
 
-        return energy_only.caveats(facts)
+        return energy_run.caveats(facts)
     scale = facts["work_scale"]
     scaled = "training's time and energy are " + ("not scaled" if scale == 1 else "multiplied by this for every method")
     return [

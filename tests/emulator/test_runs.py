@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import tomli_w
 
-import tiny_models
+from sunfed.config.methods import PRESETS
 from sunfed.errors import InputError
-from sunfed.methods import PRESETS
-from sunfed_coordinator.adopted import load_state
-from sunfed_emulator import fleet
+from sunfed_coordinator.saved_model import load_state
+from sunfed_emulator.fleet import simulation
 from sunfed_emulator.run import emulate
 from sunfed_emulator.scenario import load_scenario
+from support import tiny_models
 
 CONTRACT = {"method", "rounds", "accuracy", "blackout_ratio", "awake_ratio", "participation_ratio"}
 CONTRACT |= {"learning_energy_j", "bytes_up", "bytes_down", "wall_s", "cpu_s"}
@@ -55,7 +55,7 @@ def test_nodes_that_always_train_black_out_and_come_back(tmp_path):
 def test_an_interrupted_run_goes_on_where_it_was(tmp_path, monkeypatch, method):
     scenario = demo(f"method={method}", "days=8", "fleet.work_scale=2000", "solar.start=06-01")
     unbroken = emulate(scenario, tmp_path / "unbroken", report=False)
-    observe = fleet.Fleet._observe
+    observe = simulation.Fleet._observe
 
     def interrupt(self, row):
         observe(self, row)
@@ -63,8 +63,8 @@ def test_an_interrupted_run_goes_on_where_it_was(tmp_path, monkeypatch, method):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(fleet, "SAVE_EVERY_S", -1)
-        patch.setattr(fleet.Fleet, "_observe", interrupt)
+        patch.setattr(simulation, "SAVE_EVERY_S", -1)
+        patch.setattr(simulation.Fleet, "_observe", interrupt)
         emulate(scenario, tmp_path / "run", report=False)
     resumed = emulate(scenario, tmp_path / "run", report=False)
 
@@ -139,6 +139,6 @@ def test_the_examples_run(tmp_path, monkeypatch, name):
     monkeypatch.chdir(Path(__file__).parents[2] / "examples" / "tasks")
     monkeypatch.setattr(sys, "path", list(sys.path))
     # Ranges take an ONNX export at every validation, which is most of these runs' time.
-    monkeypatch.setattr("sunfed.learning.scoring._ranges", lambda *_: np.zeros((0, 2), np.float32))
+    monkeypatch.setattr("sunfed.learning.jobs.evaluation._ranges", lambda *_: np.zeros((0, 2), np.float32))
     facts = emulate(load_scenario(f"{name}.toml", ["compute.threads=1", "rounds=4"]), tmp_path, report=False)
     assert facts["rounds"] == 4 and facts["accuracy"] > 0.6 and (tmp_path / "model.safetensors").exists()

@@ -2,12 +2,12 @@ import csv
 
 import pytest
 
-import tiny_models
+from sunfed.config.task import TaskSettings
+from sunfed.data.split_folder import split
 from sunfed.errors import InputError
-from sunfed.learning.splitting import split
-from sunfed.task import TaskSettings
 from sunfed_emulator import api
 from sunfed_emulator.compare.plan import Request, plan, rehearse
+from support import tiny_models
 
 
 def test_each_image_goes_to_one_board_and_the_test_images_to_the_coordinator(tmp_path):

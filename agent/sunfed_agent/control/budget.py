@@ -10,7 +10,7 @@ from sunfed.units import HOUR_S, WH_J
 from sunfed_agent.control import threshold, window
 from sunfed_agent.control.forecast import EFFICIENCY, MOST_FLOOR, Forecast
 from sunfed_agent.control.settings import RULES, BudgetSettings
-from sunfed_agent.control.weather import LONGEST_GAP_S, Tally, Weather, is_throttled
+from sunfed_agent.control.weather import LONGEST_GAP_S, HourTotals, Weather, is_throttled
 from sunfed_agent.power.sensor import Reading
 
 SAMPLE_S = 600.0  # an idle node looks at its sensor this often
@@ -33,7 +33,7 @@ class Margin(NamedTuple):
     spill_j: float = 0.0  # the part of it that is lost unless it is spent
 
 
-class Nap(NamedTuple):
+class SuspendPlan(NamedTuple):
     duration_s: float
     reason: str
 
@@ -45,11 +45,11 @@ Rule = Callable[[Reading, Weather, float], Margin]
 class Budget:
     """All that a node decides about energy and time of day."""
 
-    def __init__(self, settings: BudgetSettings, tallies: Iterable[Tally]) -> None:
+    def __init__(self, settings: BudgetSettings, tallies: Iterable[HourTotals]) -> None:
         self.settings, self.weather = settings, Weather(tallies)
         self._forecast, self._must_be_awake = Forecast(settings, self.weather), settings.must_be_awake()
         self._own_rule = None if settings.rule in RULES else _load_rule(settings.rule)
-        self._means: tuple[tuple[float, int] | None, tuple[float, float] | None] = None, None
+        self._resources: tuple[tuple[float, int] | None, tuple[float, float] | None] = None, None
 
     def remember(self, readings: Iterable[tuple[float, Reading]]) -> None:
         """Take in readings from before the first start."""
@@ -57,7 +57,7 @@ class Budget:
             for at_s, reading in readings:
                 self.weather.add(reading, at_s)
 
-    def observe(self, reading: Reading, now_s: float, work_w: float) -> list[Tally]:
+    def observe(self, reading: Reading, now_s: float, work_w: float) -> list[HourTotals]:
         """Take in a reading, and the planned draw of learning since the one before. Return the hours to store."""
         return self.weather.add(reading, now_s, work_w > 0)
 
@@ -102,7 +102,7 @@ class Budget:
             return f"the meter shows {_wh(overspent_j)} Wh more than planned, with {_wh(left_j)} Wh to spare"
         return ""
 
-    def nap(self, reading: Reading, now_s: float) -> Nap | None:
+    def nap(self, reading: Reading, now_s: float) -> SuspendPlan | None:
         """Say whether to suspend now, and for how long. A node sleeps as late as it can and still survive."""
         hour, capacity_j, suspend_w = int(now_s // HOUR_S), reading.capacity_j, self.settings.suspend_w
         if self._must_be_awake[hour % 24] or reading.mains or reading.stored_j is None or capacity_j is None:
@@ -123,7 +123,7 @@ class Budget:
         # A shorter sleep would save little, and would pass for time awake in the history.
         if duration_s <= LONGEST_GAP_S:
             return None
-        return Nap(duration_s, f"{_wh(likely_j)} Wh stored, {_wh(needed_j)} Wh needed to outlast a dark spell")
+        return SuspendPlan(duration_s, f"{_wh(likely_j)} Wh stored, {_wh(needed_j)} Wh needed to outlast a dark spell")
 
     def opening_s(self, earliest_s: float) -> float:
         return window.next_opening_s(self.settings, self.weather, earliest_s)
@@ -150,12 +150,12 @@ class Budget:
 
     def _day_means_w(self, now_s: float) -> tuple[float, float] | None:
         """P_solar and P_sys of the paper's rule."""
-        if (key := (now_s // HOUR_S, len(self.weather.hours))) != self._means[0]:
+        if (key := (now_s // HOUR_S, len(self.weather.hours))) != self._resources[0]:
             means_w = self.weather.day_means_w(now_s)
             if means_w and self.settings.threshold_load == "base" and (climate := self._forecast.climate(now_s)):
                 means_w = means_w[0], sum(climate.load_w) / 24
-            self._means = key, means_w
-        return self._means[1]
+            self._resources = key, means_w
+        return self._resources[1]
 
     def _nap_s(self, now_s: float, night: list[bool]) -> float:
         """An hour, or on through the night; but never into an hour in which the node must be awake."""

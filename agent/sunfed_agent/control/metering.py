@@ -1,7 +1,7 @@
 """Corrects the cost table from what the board's own meter shows for each job."""
 
-from sunfed.jobs import Cost
-from sunfed.profile import Profile
+from sunfed.config.cost_table import Profile
+from sunfed.protocol.jobs import Cost
 from sunfed.records import Record
 
 SMOOTHING = 0.3

@@ -6,12 +6,12 @@ import operator
 from functools import cached_property
 from typing import NamedTuple
 
-from sunfed import staging
-from sunfed.jobs import Card, Config, Cost, Size, Stock, Work
-from sunfed.methods import Recipe
-from sunfed.profile import Profile
-from sunfed.profile import Work as ProfileWork
-from sunfed.radio import Radio
+from sunfed.config import thresholds
+from sunfed.config.cost_table import Profile
+from sunfed.config.cost_table import Workload as ProfileWork
+from sunfed.config.methods import Recipe
+from sunfed.config.radio import Radio
+from sunfed.protocol.jobs import Cost, DataSummary, ModelCard, Size, TrainConfig, Work
 
 # Training more than the later half of a pretrained model's arithmetic has not been seen to gain more.
 USEFUL_DEPTH = 0.5
@@ -21,7 +21,7 @@ class Option(NamedTuple):
     work: Cost
     up_bytes: int
     samples: int
-    config: Config | None = None
+    config: TrainConfig | None = None
     gain: float = 1.0
 
 
@@ -46,7 +46,7 @@ class Situation(NamedTuple):
     overhead_j: float = 0.0
 
 
-def utility(config: Config) -> float:
+def utility(config: TrainConfig) -> float:
     """The paper leaves U open, and asks that it grow with epochs and batch size and fall with compression.
 
     Epochs have diminishing returns, pruning costs capacity, and distillation wins half of that back. INT8 loses
@@ -56,7 +56,7 @@ def utility(config: Config) -> float:
     return math.log2(1 + config.epochs) * _capacity(config) * (1 + 0.01 * math.log2(config.batch))
 
 
-def expected_gain(config: Config, size: Size, pretrained: bool) -> float:
+def expected_gain(config: TrainConfig, size: Size, pretrained: bool) -> float:
     """The staged course's prior for what a configuration gains, up to a factor. Smaller batches take more steps."""
     steps = math.log2(1 + config.epochs * math.sqrt(32 / config.batch))
     if not pretrained:
@@ -65,7 +65,7 @@ def expected_gain(config: Config, size: Size, pretrained: bool) -> float:
     return steps * _capacity(config) ** 4 * math.sqrt(depth)  # pruning also disturbs the features that the head reads
 
 
-def _capacity(config: Config) -> float:
+def _capacity(config: TrainConfig) -> float:
     return 1 - config.prune * (0.25 if config.distill else 0.5)
 
 
@@ -79,12 +79,12 @@ def wire_bytes(size: Size, int8: bool) -> int:
     return size.values * (1 if int8 else 4)
 
 
-def table(card: Card, recipe: Recipe, profile: Profile, samples: int) -> list[Option]:
+def table(card: ModelCard, recipe: Recipe, profile: Profile, samples: int) -> list[Option]:
     """Cost every configuration that the recipe allows and the model supports, the most useful first."""
     sizes = [size for size in card.sizes if size.prune in recipe.prune] or [s for s in card.sizes if not s.prune]
     all_epochs = recipe.epochs
-    if card.has_generations:
-        samples, all_epochs = staging.tuning_samples(samples), (min(all_epochs),)
+    if card.split_head:
+        samples, all_epochs = thresholds.tuning_samples(samples), (min(all_epochs),)
     options = []
     for epochs, batch, size, int8, distill in itertools.product(
         all_epochs, recipe.batch, sizes, recipe.int8, recipe.distill
@@ -93,7 +93,9 @@ def table(card: Card, recipe: Recipe, profile: Profile, samples: int) -> list[Op
         work = work_cost(profile, "train", batch, size.macs - 2 / 3 * size.frozen_macs, epochs * samples)
         if distill:  # the teacher sees each sample once
             work += work_cost(profile, "forward-int8" if int8 else "forward", batch, card.sizes[0].macs, samples)
-        config = Config(epochs=epochs, batch=batch, prune=size.prune, int8=int8, distill=distill, frozen=size.frozen)
+        config = TrainConfig(
+            epochs=epochs, batch=batch, prune=size.prune, int8=int8, distill=distill, frozen=size.frozen
+        )
         gain = expected_gain(config, size, card.pretrained) if recipe.course == "staged" else utility(config)
         options.append(Option(work, wire_bytes(size, int8), samples, config, gain))
     return sorted(options, key=lambda option: (-option.gain, option.work.energy_j, option.up_bytes))
@@ -122,8 +124,8 @@ def _costs(option: Option) -> tuple[float, ...]:
 
 
 class Planner:
-    def __init__(self, card: Card, recipe: Recipe, profile: Profile, stock: Stock) -> None:
-        self._card, self._recipe, self._profile, self._stock = card, recipe, profile, stock
+    def __init__(self, card: ModelCard, recipe: Recipe, profile: Profile, summary: DataSummary) -> None:
+        self._card, self._recipe, self._profile, self._stock = card, recipe, profile, summary
         self._sample = work_cost(profile, "forward", 64, card.sizes[0].macs, 1)
 
     @cached_property
@@ -143,7 +145,7 @@ class Planner:
     def pass_j(self) -> float:
         return self._sample.energy_j * (self._stock.samples + self._stock.held_out)
 
-    def train(self, situation: Situation, only: Config | None = None) -> Plan | None:
+    def train(self, situation: Situation, only: TrainConfig | None = None) -> Plan | None:
         options = [option for option in self._table if option.config == only] if only else self._front
         plans = filter(None, (fit(option, situation) for option in options))
         if self._recipe.course == "fedavg":
@@ -152,20 +154,20 @@ class Planner:
 
     def plan(self, work: Work, situation: Situation, cached: bool) -> Plan | None:
         """`cached` says that the round is for the generation whose features the node has been collecting."""
-        stock, width, classes = self._stock, self._card.features, len(self._stock.classes)
+        summary, width, classes = self._stock, self._card.features, len(self._stock.classes)
         match work:
             case "train":
                 return self.train(situation)
             case "statistics":
                 # Statistics weigh megabytes however few samples they add, so a trickle waits.
-                least = max(staging.MIN_UPLOAD_SAMPLES, stock.samples // 20)
+                least = max(thresholds.MIN_UPLOAD_SAMPLES, summary.samples // 20)
                 up_bytes = 2 * width * (width + 1) + 4 * width * classes
-                return self._forward(stock.unseen if cached else stock.releasable, least, up_bytes, situation)
+                return self._forward(summary.unseen if cached else summary.releasable, least, up_bytes, situation)
             case "check":
-                passes = stock.unseen_held_out if cached else 2 * stock.held_out
-                return self._forward(passes, staging.MIN_CLASS_SAMPLES, 1000 + 100 * classes, situation)
+                passes = summary.unseen_held_out if cached else 2 * summary.held_out
+                return self._forward(passes, thresholds.MIN_CLASS_SAMPLES, 1000 + 100 * classes, situation)
             case "head":
-                samples, values = min(stock.samples, staging.HEAD_SAMPLES), staging.HEAD_WIDTH * width
+                samples, values = min(summary.samples, thresholds.HEAD_SAMPLES), thresholds.HEAD_WIDTH * width
                 cost = work_cost(self._profile, "forward", 64, 3 * values, samples)
                 return fit(Option(cost, values * (1 if True in self._recipe.int8 else 4), samples), situation)
 

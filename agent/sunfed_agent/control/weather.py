@@ -18,7 +18,7 @@ IDLE_ENOUGH_S = 300.0  # an hour with less idle time says nothing of the base lo
 FULL, HALF = 0.99, 0.5
 
 
-class Tally(Record):
+class HourTotals(Record):
     """One hour's sums."""
 
     hour: int
@@ -38,8 +38,8 @@ def is_throttled(solar_w: float | None, load_w: float | None) -> bool:
 
 
 class Weather:
-    def __init__(self, tallies: Iterable[Tally]) -> None:
-        self.hours: dict[int, Tally] = {}
+    def __init__(self, tallies: Iterable[HourTotals]) -> None:
+        self.hours: dict[int, HourTotals] = {}
         self.sun_w: dict[int, float] = {}  # for each of those hours, the sun that a battery with room could have used
         self.warmth_c: float | None = None  # of the latest reading
         self._last_s: float | None = None
@@ -49,7 +49,7 @@ class Weather:
         for tally in sorted(tallies, key=lambda tally: tally.hour):
             self._keep(tally)
 
-    def add(self, reading: Reading, now_s: float, learning: bool = False) -> list[Tally]:
+    def add(self, reading: Reading, now_s: float, learning: bool = False) -> list[HourTotals]:
         """Take in a reading, and return the hours that it completes."""
         from_s, self._last_s = self._last_s, now_s
         solar_w, load_w, self.warmth_c = reading.solar_w, reading.load_w, reading.warmth_c
@@ -126,7 +126,7 @@ class Weather:
             return DAY_S / 2
         return cmath.phase(daylight) % math.tau / math.tau * DAY_S
 
-    def _recent(self, now_s: float, count: int) -> Iterator[Tally]:
+    def _recent(self, now_s: float, count: int) -> Iterator[HourTotals]:
         hour = int(now_s // HOUR_S)
         return filter(None, map(self.hours.get, range(hour - count, hour)))
 
@@ -134,10 +134,10 @@ class Weather:
         self._seen_s = self._lit_s = self._solar_j = self._load_j = self._idle_s = self._idle_j = 0.0
         self._full = self._stalled = False
 
-    def _close(self) -> list[Tally]:
+    def _close(self) -> list[HourTotals]:
         if not self._seen_s:
             return []
-        tally = Tally(
+        tally = HourTotals(
             hour=self._hour,
             seen_s=self._seen_s,
             lit_s=self._lit_s,
@@ -152,7 +152,7 @@ class Weather:
         self._keep(tally)
         return [tally]
 
-    def _keep(self, tally: Tally) -> None:
+    def _keep(self, tally: HourTotals) -> None:
         self.hours[tally.hour] = tally
         before = self.hours.get(tally.hour - 1)
         frozen = tally.stalled and before and before.stalled  # in a single hour, sun and load may match by chance
@@ -161,7 +161,7 @@ class Weather:
             oldest = next(iter(self.hours))
             del self.hours[oldest], self.sun_w[oldest]
 
-    def _unthrottled_w(self, tally: Tally) -> float:
+    def _unthrottled_w(self, tally: HourTotals) -> float:
         """A full battery hides the sun. Take the morning's last hour in which the sun stood no higher than now."""
         solar_w, now_s = tally.solar_j / tally.seen_s, tally.hour * HOUR_S
         if not tally.full or solar_w <= DAYLIGHT_W:

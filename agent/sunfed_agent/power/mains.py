@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from sunfed.units import DAY_S, HOUR_S, WH_J
-from sunfed_agent.power.board import Board
+from sunfed_agent.power.jetson.meter import Board
 from sunfed_agent.power.sensor import Reading, Sensor
 from sunfed_agent.power.settings import PowerSettings
 

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from sunfed.config.loader import Location
 from sunfed.records import Amount, Record, Share
-from sunfed.settings import Location
 from sunfed_agent.power.chemistry import CHEMISTRIES, Pack, even_curve
 from sunfed_agent.power.devices import KINDS, Device, parse_device
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 
 import msgpack
 
+from sunfed.ipc.serving_messages import DONE, READY, Request, ServingInit
 from sunfed.runtime.predictions import Prediction
-from sunfed.serving import DONE, READY, Orders, Request
 
-COMMAND = [sys.executable, "-m", "sunfed.serving_main"]
+COMMAND = [sys.executable, "-m", "sunfed.entrypoints.serving"]
 PATIENCE_S = 1800.0  # for one request, which may have to build a TensorRT engine
 
 
@@ -25,7 +25,7 @@ class Crashed(Exception):
 
 
 class Child:
-    def __init__(self, orders: Orders, warm_s: float, note: Callable[[int, float], None]) -> None:
+    def __init__(self, orders: ServingInit, warm_s: float, note: Callable[[int, float], None]) -> None:
         self._orders, self._warm_s, self._note = orders, warm_s, note
         self._process: subprocess.Popen[bytes] | None = None
         self._busy = threading.Lock()

@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from sunfed import words
+from sunfed import formatting
 from sunfed.runtime.predictions import Prediction
 
 COLUMNS = ("time", *Prediction._fields, "model")
@@ -52,6 +52,6 @@ class Results:
 
 
 def _csv_line(row: tuple[Any, ...]) -> bytes:
-    cells = (words.cell(it) if isinstance(it, str) else it for it in row)
+    cells = (formatting.cell(it) if isinstance(it, str) else it for it in row)
     csv.writer(text := io.StringIO()).writerow(cells)
     return text.getvalue().encode(errors="backslashreplace")

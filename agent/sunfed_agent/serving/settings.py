@@ -4,8 +4,8 @@ from pathlib import Path
 
 from pydantic import Field, field_validator
 
+from sunfed.config.loader import Location
 from sunfed.records import Record
-from sunfed.settings import Location
 
 MAX_SOCKET_PATH_BYTES = 103  # the shortest limit among Unix kernels
 

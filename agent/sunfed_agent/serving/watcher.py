@@ -8,20 +8,19 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from sunfed.config.task import IMAGE_SUFFIXES, TABLE_SUFFIXES, WorkerConfig
 from sunfed.errors import InputError
-from sunfed.jobs import Deployed
-from sunfed.runtime.predictions import IMAGE_SUFFIXES, TABLE_SUFFIXES, Prediction
-from sunfed.serving import Orders, Request
-from sunfed.store import FILE_NAME, Store
+from sunfed.ipc.serving_messages import Request, ServingInit
+from sunfed.protocol.jobs import Deployed
+from sunfed.runtime.predictions import Prediction
+from sunfed.storage.store import FILE_NAME, Store
 from sunfed_agent.serving.arrivals import Arrivals, Stamp
 from sunfed_agent.serving.calls import Calls
 from sunfed_agent.serving.child import Child, Crashed, Unavailable
 from sunfed_agent.serving.results import Results
-
-if TYPE_CHECKING:
-    from sunfed_agent.settings import AgentSettings
+from sunfed_agent.serving.settings import ServingSettings
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +33,16 @@ MAX_RETRY_S = 3600.0
 class Watcher:
     """`note` is told the samples and seconds of each piece of work, from another thread."""
 
-    def __init__(self, settings: "AgentSettings", note: Callable[[int, float], None]) -> None:
-        self._name, self._state, self._settings = settings.name, Path(settings.state_dir), settings.serving
-        orders = Orders(workbench=settings.workbench(), blobs=str(self._state / "blobs"))
+    def __init__(
+        self,
+        name: str,
+        state: Path,
+        settings: ServingSettings,
+        worker_config: WorkerConfig,
+        note: Callable[[int, float], None],
+    ) -> None:
+        self._name, self._state, self._settings = name, state, settings
+        orders = ServingInit(worker_config=worker_config, blobs=str(self._state / "blobs"))
         self.child = Child(orders, self._settings.warm_s, note)
         path = Path(self._settings.results or self._state / "predictions.csv")
         self._results = Results(path, self._settings.results_mb * 1e6)

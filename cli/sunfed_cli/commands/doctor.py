@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from sunfed_cli.options import Config, Json
-from sunfed_cli.owner import become_owner
+from sunfed_cli.service_user import become_owner
 
 
 def command(
@@ -20,9 +20,9 @@ def command(
     import json
     import logging
 
-    from sunfed.settings import read_toml, validate
-    from sunfed.words import printable
-    from sunfed_agent import doctor
+    from sunfed.config.loader import read_toml, validate
+    from sunfed.formatting import printable
+    from sunfed_agent.board import doctor
     from sunfed_agent.settings import AgentSettings
 
     settings = validate(AgentSettings, read_toml(config), config)

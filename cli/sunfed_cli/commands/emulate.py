@@ -51,7 +51,7 @@ def _progress_bar() -> Iterator[Callable[..., None]]:
     from rich.logging import RichHandler
     from rich.progress import Progress
 
-    from sunfed.history import Round
+    from sunfed.protocol.history import Round
 
     console = Console(stderr=True)
     logging.basicConfig(format="%(message)s", handlers=[RichHandler(console=console, show_time=False, show_path=False)])
@@ -66,7 +66,7 @@ def _progress_bar() -> Iterator[Callable[..., None]]:
 
 
 def _print_results(facts: dict[str, Any], folder: Path) -> None:
-    from sunfed.words import columns, printable
+    from sunfed.formatting import columns, printable
     from sunfed_emulator import summary
 
     if facts["task"] != "none" and len(facts["by_node"]) <= 12:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from sunfed_cli.options import Fleet, Overrides
-from sunfed_cli.owner import become_owner
+from sunfed_cli.service_user import become_owner
 
 
 def command(
@@ -26,9 +26,9 @@ def command(
     """
     from shlex import quote
 
+    from sunfed.config.loader import merge, parse_overrides
     from sunfed.keys import AGENT_FILE
-    from sunfed.settings import merge, parse_overrides
-    from sunfed_coordinator.enrolment import fleet as enrolment
+    from sunfed_coordinator.enrolment import fleet_folder as enrolment
     from sunfed_coordinator.enrolment.authority import read_request
 
     typed = merge(parse_overrides(overrides or ()), {} if power is None else {"power": {"source": power}})
@@ -45,8 +45,8 @@ def command(
 
 def _check(table: dict[str, Any], typed: dict[str, Any], fleet: Path) -> None:
     """Refuse now what the agent would refuse on its pole."""
+    from sunfed.config.loader import merge, validate
     from sunfed.errors import InputError
-    from sunfed.settings import merge, validate
     from sunfed_agent.settings import AgentSettings
 
     table = merge(table, {} if "power" in typed else {"power": {"source": "mains"}})  # it is filled in on the board

@@ -17,10 +17,10 @@ def command(
     ] = None,
 ) -> None:
     """Write the adopted model as one ONNX file, with its labels and preprocessing."""
-    from sunfed.blobs import write_atomically
     from sunfed.errors import InputError
     from sunfed.learning.export import export
-    from sunfed_coordinator.adopted import load_adopted
+    from sunfed.storage.blobs import write_atomically
+    from sunfed_coordinator.saved_model import load_adopted
 
     if calibrate and not int8:
         raise InputError(f"--calibrate {calibrate} is for INT8 alone. Add --int8, or leave it out")

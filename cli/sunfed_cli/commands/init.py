@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from sunfed_cli.options import Overrides
-from sunfed_cli.owner import become_owner
+from sunfed_cli.service_user import become_owner
 
 
 def command(
@@ -23,11 +23,11 @@ def command(
     """Set up a fleet: its certificate authority, broker and coordinator."""
     from shlex import quote
 
+    from sunfed.config.loader import parse_overrides
     from sunfed.errors import InputError
-    from sunfed.link import is_loopback
-    from sunfed.settings import parse_overrides
+    from sunfed.service.mqtt import is_loopback
     from sunfed_coordinator.enrolment.broker import CONFIG_FILE
-    from sunfed_coordinator.enrolment.fleet import DEFAULT_HOST, DEFAULT_PORT, Fleet
+    from sunfed_coordinator.enrolment.fleet_folder import DEFAULT_HOST, DEFAULT_PORT, Fleet
 
     become_owner(folder)
     fleet = Fleet(folder)

@@ -16,8 +16,8 @@ def command(
 ) -> None:
     """Classify samples with an exported model."""
     from sunfed.errors import InputError
+    from sunfed.formatting import printable
     from sunfed.runtime.model import Model
-    from sunfed.words import printable
 
     first_fault, faults = "", 0
     for found in Model(model).stream(inputs):

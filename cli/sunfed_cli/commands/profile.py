@@ -6,21 +6,21 @@ import typer
 
 from sunfed import extras
 from sunfed_cli.options import Config
-from sunfed_cli.owner import become_owner
+from sunfed_cli.service_user import become_owner
 
 
 def command(config: Config = Path("/etc/sunfed/agent.toml")) -> None:
     """Measure this board's cost table, within its energy budget. Stop the agent first."""
     extras.require("learning")
-    from sunfed.laps import Lap
+    from sunfed.config.cost_table import load_profile
+    from sunfed.config.loader import read_toml, validate
+    from sunfed.ipc.profile_messages import Measurement
     from sunfed.logs import log_to_stderr
-    from sunfed.profile import load_profile
-    from sunfed.settings import read_toml, validate
-    from sunfed_agent.profiling import Unfinished, measure
+    from sunfed_agent.board.profiling import Unfinished, measure
     from sunfed_agent.settings import AgentSettings
-    from sunfed_cli.power import sensor_factory
+    from sunfed_cli.sensor_factory import sensor_factory
 
-    def show(lap: Lap) -> None:
+    def show(lap: Measurement) -> None:
         point, watts = lap.point, "not metered" if lap.extra_w is None else f"{lap.extra_w:.1f} W above idle"
         rate = f"{lap.samples / lap.time_s:7.1f} samples a second"
         print(f"{point.work:12}  batch {point.batch:2}  {point.image_px:3} px  {rate}  {watts}", flush=True)

@@ -15,7 +15,7 @@ def command(
 
     from sunfed.errors import InputError
     from sunfed.logs import log_to_stderr
-    from sunfed_agent.provision import Board
+    from sunfed_agent.board.provision import Board
 
     if folder and new_key:
         raise InputError(f"--new-key would discard the key that {folder} may be for. Run the two one after the other.")

@@ -17,10 +17,10 @@ def command(
     from contextlib import closing
 
     from sunfed.errors import InputError
-    from sunfed.messages import COORDINATOR
-    from sunfed.store import FILE_NAME, Store
-    from sunfed_cli.glance import locate
-    from sunfed_coordinator.report import fleet, page, tables
+    from sunfed.protocol.messages import COORDINATOR
+    from sunfed.storage.store import FILE_NAME, Store
+    from sunfed_cli.status_view import locate
+    from sunfed_coordinator.report import csv_tables, overview, page
 
     folder, _ = locate(run)
     if not (folder / FILE_NAME).exists():
@@ -37,12 +37,12 @@ def command(
                 headlines, caveats = summary.describe(facts), summary.caveats(facts)
             except (ValueError, KeyError, TypeError) as error:
                 raise InputError(f"{summary_path} is not a run's summary: {error!r}. Move it away.") from error
-        elif fleet.emulated_nodes(store):
+        elif overview.emulated_nodes(store):
             caveats = ["This run is unfinished. Its joules are emulated, under the settings in settings.toml."]
-        out = out or (folder if fleet.emulated_nodes(store) else Path("report"))
+        out = out or (folder if overview.emulated_nodes(store) else Path("report"))
         try:
             out.mkdir(parents=True, exist_ok=True)
-            tables.write_tables(store, out, sums := fleet.sums_by_node(store))
+            csv_tables.write_tables(store, out, sums := overview.sums_by_node(store))
             page.write_page(store, out / "report.html", headlines, caveats, sums, folder)
         except OSError as error:
             raise InputError(f"{out}: {error.strerror}. Give --out a folder that you can write to.") from error

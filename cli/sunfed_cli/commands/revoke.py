@@ -5,12 +5,12 @@ from typing import Annotated
 import typer
 
 from sunfed_cli.options import Fleet
-from sunfed_cli.owner import become_owner
+from sunfed_cli.service_user import become_owner
 
 
 def command(node: Annotated[str, typer.Argument(metavar="NODE", help="The node's name.")], fleet: Fleet) -> None:
     """Take a node's access away for good, and its statistics out of the model."""
-    from sunfed_coordinator.enrolment import fleet as enrolment
+    from sunfed_coordinator.enrolment import fleet_folder as enrolment
     from sunfed_coordinator.enrolment.broker import REVOKED_FILE, RULES_FILE
 
     become_owner(fleet)

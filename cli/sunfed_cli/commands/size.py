@@ -30,8 +30,8 @@ def command(
     from rich.progress import track
     from rich.table import Table
 
-    from sunfed.settings import validate
-    from sunfed_emulator import sizing
+    from sunfed.config.loader import validate
+    from sunfed_emulator.energy import sizing
     from sunfed_emulator.scenario import load_scenario
 
     if out.suffix != ".html":  # a slip here must not overwrite the trace

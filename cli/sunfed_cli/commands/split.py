@@ -16,8 +16,8 @@ def command(
     overrides: Overrides = None,
 ) -> None:
     """Deal a labelled dataset out to boards: two classes each, or as task.classes_per_node or task.dirichlet say."""
-    from sunfed.learning.splitting import SplitSettings, split
-    from sunfed.settings import parse_overrides, validate
+    from sunfed.config.loader import parse_overrides, validate
+    from sunfed.data.split_folder import SplitSettings, split
 
     table = {"task": {"name": "folder", "data": str(data.absolute())}}
     settings = validate(SplitSettings, table, data, parse_overrides(overrides or ()))

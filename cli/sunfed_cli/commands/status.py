@@ -26,22 +26,23 @@ def command(
     import time
 
     from sunfed.errors import InputError
-    from sunfed_cli import glance
+    from sunfed_cli import status_view
 
     given = [path for path in (place, fleet, config) if path]
     if len(given) > 1:
         raise InputError(f"{given[0]} and {given[1]} were both given. Give one of RUN, --fleet and --config.")
-    look = glance.looker(given[0] if given else None)
+    look = status_view.reader(given[0] if given else None)
     while True:
         view = look()
         if as_json:
             print(json.dumps(view.as_data(), indent=None if watch else 2), flush=True)
         elif watch and sys.stdout.isatty():
             print(
-                "\x1b[H\x1b[2J" + "\n".join(glance.fitted(glance.lines(view), *shutil.get_terminal_size())), flush=True
+                "\x1b[H\x1b[2J" + "\n".join(status_view.fitted(status_view.lines(view), *shutil.get_terminal_size())),
+                flush=True,
             )
         else:
-            print("\n".join(glance.lines(view)) + "\n" * watch, flush=True)
+            print("\n".join(status_view.lines(view)) + "\n" * watch, flush=True)
         if not watch:
             raise typer.Exit(1 if view.problems else 0)
         time.sleep(WATCH_S)

@@ -16,7 +16,7 @@ def command(
     """Say what a solar file holds, and where it has gaps."""
     import json
 
-    from sunfed.settings import parse_overrides, validate
+    from sunfed.config.loader import parse_overrides, validate
     from sunfed_emulator.solar.settings import TraceSettings
     from sunfed_emulator.solar.trace import describe, read_trace
 

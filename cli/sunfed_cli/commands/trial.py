@@ -26,9 +26,9 @@ def command(
 ) -> None:
     """Pause, resume or stop a trial, or roll its model back. It works while the coordinator is down too."""
     from sunfed.errors import InputError
-    from sunfed_cli.owner import become_owner
+    from sunfed_cli.service_user import become_owner
     from sunfed_coordinator import orders
-    from sunfed_coordinator.adopted import load_state, state_folder
+    from sunfed_coordinator.saved_model import load_state, state_folder
 
     folder = state_folder(fleet)
     become_owner(folder)

@@ -17,8 +17,8 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from sunfed import keys
-from sunfed.blobs import write_atomically
 from sunfed.errors import InputError
+from sunfed.storage.blobs import write_atomically
 
 BEGINNING = datetime(1970, 1, 1, tzinfo=timezone.utc)
 NEVER = datetime(9999, 12, 31, 23, 59, 59, tzinfo=timezone.utc)  # RFC 5280, 4.1.2.5: "no well-defined expiration"

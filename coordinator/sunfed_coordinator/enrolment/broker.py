@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from sunfed import keys
-from sunfed.blobs import write_atomically
-from sunfed.link import is_loopback, topic
-from sunfed.messages import COORDINATOR, MAX_MESSAGE_BYTES
+from sunfed.protocol.messages import COORDINATOR, MAX_MESSAGE_BYTES
+from sunfed.service.mqtt import is_loopback, topic
+from sunfed.storage.blobs import write_atomically
 from sunfed_coordinator.enrolment.authority import Authority
 from sunfed_coordinator.enrolment.roll import Roll
 

@@ -8,10 +8,10 @@ from typing import Annotated, Literal
 import tomli_w
 from pydantic import Field
 
-from sunfed.blobs import write_atomically
+from sunfed.config.loader import read_toml, validate
 from sunfed.errors import InputError
 from sunfed.records import Digest, Name, Record
-from sunfed.settings import read_toml, validate
+from sunfed.storage.blobs import write_atomically
 
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 

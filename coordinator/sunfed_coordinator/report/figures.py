@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from sunfed.status import Timeline
-from sunfed.store import Row
+from sunfed.formatting import printable
+from sunfed.service.status import Timeline
+from sunfed.storage.store import Row
 from sunfed.units import DAY_S, WH_J
-from sunfed.words import printable
-from sunfed_coordinator.heard import Sums
-from sunfed_coordinator.report.fleet import accuracies
+from sunfed_coordinator.report.overview import accuracies
+from sunfed_coordinator.state.node_reports import NodeTotals
 
 Figure = dict[str, Any]
 
@@ -108,7 +108,7 @@ def nodes_by_round(rounds: Sequence[Row]) -> Figure:
     return _figure([*data, count("Sent an update", "updates", GREEN)], "Round", "Nodes")
 
 
-def turns_by_node(sums: Mapping[str, Sums]) -> Figure:
+def turns_by_node(sums: Mapping[str, NodeTotals]) -> Figure:
     names, many = list(sums), len(sums) > MAX_LABELS
     if many:
         names.sort(key=lambda name: -sums[name].updates)

@@ -7,9 +7,9 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from sunfed.status import Overview, State
-from sunfed_coordinator.heard import Sums
-from sunfed_coordinator.trial import Orders
+from sunfed.service.status import Overview, State
+from sunfed_coordinator.state.node_reports import NodeTotals
+from sunfed_coordinator.state.trial import Orders
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -44,7 +44,7 @@ SUMS = {
 
 
 class _Snapshot(Collector):
-    def __init__(self, view: Overview, sums: Mapping[str, Sums]) -> None:
+    def __init__(self, view: Overview, sums: Mapping[str, NodeTotals]) -> None:
         self._view, self._sums = view, sums
 
     def collect(self) -> Iterator[Metric]:
@@ -78,5 +78,5 @@ def _family(name: str, text: str, labels: list[str], values: Mapping[Any, float 
     return family
 
 
-def exposition(view: Overview, sums: Mapping[str, Sums]) -> bytes:
+def exposition(view: Overview, sums: Mapping[str, NodeTotals]) -> bytes:
     return generate_latest(_Snapshot(view, sums))

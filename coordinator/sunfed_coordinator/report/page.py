@@ -7,10 +7,10 @@ from pathlib import Path
 
 import jinja2
 
-from sunfed.store import Store
-from sunfed_coordinator.heard import Sums
-from sunfed_coordinator.report import fleet, sheets
-from sunfed_coordinator.report.sheets import Section, Sheet
+from sunfed.storage.store import Store
+from sunfed_coordinator.report import overview, page_data
+from sunfed_coordinator.report.page_data import Section, Sheet
+from sunfed_coordinator.state.node_reports import NodeTotals
 
 POINTS = 100_000  # shared between the nodes of a report, so that a large fleet's file stays quick to open
 LEAST_POINTS = 40
@@ -41,16 +41,18 @@ def write_page(
     path: Path,
     headlines: Mapping[str, str],
     caveats: Sequence[str],
-    sums: Mapping[str, Sums],
+    sums: Mapping[str, NodeTotals],
     folder: Path | None = None,
 ) -> None:
     """`headlines`, if any, replace the store's own. `folder` holds the store, if that is not beside `path`."""
-    view = fleet.overview(store, folder or path.parent)
+    view = overview.overview(store, folder or path.parent)
     view.headlines = dict(headlines) or view.headlines | {"As of": view.timeline.words(view.timeline.now_s, dated=True)}
     view.notes = [*caveats, *view.notes]
-    most = max(LEAST_POINTS, min(sheets.MAX_POINTS, POINTS // max(1, len(view.nodes))))
-    nodes = (sheets.node(store, node.name, sums.get(node.name, Sums()), view.timeline, most) for node in view.nodes)
-    path.write_text(render("sunfed report", sheets.fleet(store, view, sums), nodes), encoding="utf-8")
+    most = max(LEAST_POINTS, min(page_data.MAX_POINTS, POINTS // max(1, len(view.nodes))))
+    nodes = (
+        page_data.node(store, node.name, sums.get(node.name, NodeTotals()), view.timeline, most) for node in view.nodes
+    )
+    path.write_text(render("sunfed report", page_data.fleet(store, view, sums), nodes), encoding="utf-8")
 
 
 def write_sections(

@@ -17,9 +17,9 @@ from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
 from sunfed.errors import InputError
-from sunfed.link import is_loopback
-from sunfed.store import Store
-from sunfed_coordinator.report import fleet, metrics, page, sheets, tables
+from sunfed.service.mqtt import is_loopback
+from sunfed.storage.store import Store
+from sunfed_coordinator.report import csv_tables, metrics, overview, page, page_data
 from sunfed_coordinator.settings import USUAL_PAGE_PORT, PageSettings
 
 logger = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._answer(SCRIPT_TYPE, page.gzipped_plotly(), headers=PLOTLY_HEADERS)
         elif path in page.SCRIPTS:
             self._answer(SCRIPT_TYPE, page.script(path).encode())
-        elif path in tables.TABLES:
+        elif path in csv_tables.TABLES:
             self._send_table(path)
         elif path in ("metrics", "fleet.json", "node.json"):
             try:
@@ -99,19 +99,19 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _read(self, store: Store, path: str, name: str) -> bytes:
         if path == "node.json":
-            sheet = sheets.node(store, name, fleet.sums_of(store, name), fleet.timeline_of(store))
+            sheet = page_data.node(store, name, overview.sums_of(store, name), overview.timeline_of(store))
         else:
-            view, sums = fleet.overview(store, self.server.folder), fleet.sums_by_node(store)
+            view, sums = overview.overview(store, self.server.folder), overview.sums_by_node(store)
             if path == "metrics":
                 return metrics.exposition(view, sums)
-            sheet = sheets.fleet(store, view, sums)
+            sheet = page_data.fleet(store, view, sums)
         return json.dumps(sheet, separators=(",", ":")).encode()
 
     def _send_table(self, name: str) -> None:
         with closing(Store(self.server.folder, read_only=True)) as store:
             self._answer("text/csv; charset=utf-8", None)
             with io.TextIOWrapper(self.connection.makefile("wb"), encoding="utf-8", newline="") as file:
-                tables.write_rows(file, tables.TABLES[name](store))
+                csv_tables.write_rows(file, csv_tables.TABLES[name](store))
 
     def _refuse(self, status: HTTPStatus, text: str) -> None:
         self._answer("text/plain; charset=utf-8", text.encode(), status)

@@ -1,1 +1,1 @@
-"""All torch code. Only workers and the emulator's in-process trainer import it."""
+"""A worker's side of learning. Only `torch_backend` needs torch."""

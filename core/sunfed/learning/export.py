@@ -8,19 +8,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sunfed.config.task import ComputeSettings, TaskSettings
+from sunfed.data.custom_task import OWN, CustomTask
+from sunfed.data.tasks import MLP
 from sunfed.errors import InputError
-from sunfed.jobs import Card
-from sunfed.learning.own import OWN, Own
-from sunfed.learning.tasks import MLP
+from sunfed.protocol.jobs import ModelCard
 from sunfed.runtime import int8, perceptron
 from sunfed.runtime.arrays import disagreement, extremes, widened
-from sunfed.runtime.assembly import perceptron_backbone, with_head
 from sunfed.runtime.graph import Graph
-from sunfed.runtime.intake import Intake
+from sunfed.runtime.graph_builder import perceptron_backbone, with_head
+from sunfed.runtime.inputs import InputSpec
 from sunfed.runtime.model import METADATA_KEY, RESIZE, Metadata
 from sunfed.runtime.sessions import INPUT, Session
-from sunfed.task import ComputeSettings, TaskSettings
-from sunfed.tensors import CLASSES, Tensors, fingerprint, unpack_names
+from sunfed.tensors.codec import CLASSES, Tensors, fingerprint, unpack_names
 
 CALIBRATION_SAMPLES, MIN_CALIBRATION_SAMPLES, CHECK_SAMPLES = 128, 16, 16
 TOLERANCE = 0.1  # of the features' disagreement with float32
@@ -34,7 +34,11 @@ class Exported(NamedTuple):
 
 
 def export(
-    card: Card, model: Tensors, quantize: bool = False, ranges: np.ndarray | None = None, calibrate: Path | None = None
+    card: ModelCard,
+    model: Tensors,
+    quantize: bool = False,
+    ranges: np.ndarray | None = None,
+    calibrate: Path | None = None,
 ) -> Exported:
     """With `quantize`, activations' ranges come from the samples in `calibrate`, or else are the nodes' `ranges`."""
     if not (labels := unpack_names(model[CLASSES])):
@@ -43,16 +47,16 @@ def export(
         raise InputError("--int8: no node has reported ranges for this model. Add --calibrate DIR, a folder of samples")
     backbone = _backbone(card, model)
     graph = Graph(backbone)
-    intake = Intake(graph.sample_shape, card.mean, card.std)
+    input_spec = InputSpec(graph.sample_shape, card.mean, card.std)
     rounded = 0
     if quantize:
-        backbone = _quantized(backbone, card, intake, ranges, calibrate)
+        backbone = _quantized(backbone, card, input_spec, ranges, calibrate)
         rounded = len(int8.layers(graph)) - len(int8.layers(Graph(backbone)))
     metadata = Metadata(
         task=card.task,
         model=fingerprint(model),
         labels=tuple(labels),
-        **intake._asdict(),
+        **input_spec._asdict(),
         resize=RESIZE if card.image_px else None,
         int8=quantize,
     )
@@ -60,35 +64,37 @@ def export(
     return Exported(whole, metadata, len(int8.layers(graph)), rounded)
 
 
-def _backbone(card: Card, model: Tensors) -> bytes:
+def _backbone(card: ModelCard, model: Tensors) -> bytes:
     tensors = {name: tensor for name, tensor in model.items() if name.startswith("backbone.")}
     if card.architecture == MLP:
         return perceptron_backbone(perceptron.layers(tensors))
-    from sunfed.learning.engine import Engine
-    from sunfed.learning.forwards import load_backbone
-    from sunfed.learning.quantize import export_backbone
+    from sunfed.learning.features.runtimes import load_backbone
+    from sunfed.learning.torch_backend.engine import Engine
+    from sunfed.learning.torch_backend.to_onnx import export_backbone
 
     if card.architecture == OWN:
-        Own(TaskSettings(name=card.task))  # imports the user's code, which the engine needs to build the model
+        CustomTask(TaskSettings(name=card.task))  # imports the user's code, which the engine needs to build the model
     with tempfile.TemporaryDirectory() as folder:
         engine = Engine(ComputeSettings(device="cpu", precision="float32"), Path(folder))
         return export_backbone(load_backbone(engine, card, tensors)[0])
 
 
-def _quantized(backbone: bytes, card: Card, intake: Intake, ranges: np.ndarray | None, calibrate: Path | None) -> bytes:
+def _quantized(
+    backbone: bytes, card: ModelCard, input_spec: InputSpec, ranges: np.ndarray | None, calibrate: Path | None
+) -> bytes:
     names = int8.sites(Graph(backbone))
     always = []
     if calibrate:
-        samples = _samples(intake, calibrate)
+        samples = _samples(input_spec, calibrate)
         ranges = widened(extremes(int8.activations(backbone, [samples])))
         checks = samples[:: len(samples) // CHECK_SAMPLES] if card.image_px else samples
     elif ranges is None or ranges.shape != (len(names), 2):
         raise InputError("--int8: the nodes' ranges come from another version of this model. Add --calibrate DIR")
     elif card.image_px:
-        checks = intake.probes(CHECK_SAMPLES, seed=2)
+        checks = input_spec.probes(CHECK_SAMPLES, seed=2)
     else:
         low, high = ranges[0]
-        checks = (high + low) / 2 + intake.probes(CALIBRATION_SAMPLES, seed=2) * (high - low) / 8
+        checks = (high + low) / 2 + input_spec.probes(CALIBRATION_SAMPLES, seed=2) * (high - low) / 8
         # A user's columns may be in any units. One range cannot serve them all, and made-up samples would not show it.
         always = [names.index(INPUT)] if card.architecture != MLP and INPUT in names else []
     order = list(dict.fromkeys([*always, *_roughest_first(backbone, ranges, checks)]))
@@ -116,13 +122,13 @@ def _roughest_first(backbone: bytes, ranges: np.ndarray, checks: np.ndarray) -> 
     return np.argsort(-loss, kind="stable").tolist()
 
 
-def _samples(intake: Intake, folder: Path) -> np.ndarray:
+def _samples(input_spec: InputSpec, folder: Path) -> np.ndarray:
     """Draw from all over a folder, since its files and rows may be sorted by class."""
     random = np.random.default_rng(0)
-    files = intake.files(folder) if folder.is_dir() else [folder]
-    read = intake.read(files[at] for at in random.permutation(len(files)))
+    files = input_spec.files(folder) if folder.is_dir() else [folder]
+    read = input_spec.read(files[at] for at in random.permutation(len(files)))
     found, fault = [], ""
-    for place, values in islice(read, 2 * CALIBRATION_SAMPLES if intake.mean else 100 * CALIBRATION_SAMPLES):
+    for place, values in islice(read, 2 * CALIBRATION_SAMPLES if input_spec.mean else 100 * CALIBRATION_SAMPLES):
         if values is None:
             fault = fault or f" ({place.place}: {place.error})"
         else:
@@ -130,6 +136,6 @@ def _samples(intake: Intake, folder: Path) -> np.ndarray:
     if len(found) < MIN_CALIBRATION_SAMPLES:
         raise InputError(
             f"--calibrate {folder}: {len(found)} samples can be read there{fault}. "
-            f"Give at least {MIN_CALIBRATION_SAMPLES}, of all classes, in {', '.join(intake.suffixes)} files"
+            f"Give at least {MIN_CALIBRATION_SAMPLES}, of all classes, in {', '.join(input_spec.suffixes)} files"
         )
-    return intake.inputs([found[at] for at in random.permutation(len(found))[:CALIBRATION_SAMPLES]])
+    return input_spec.inputs([found[at] for at in random.permutation(len(found))[:CALIBRATION_SAMPLES]])

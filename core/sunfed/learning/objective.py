@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from sunfed.config.methods import Recipe
 from sunfed.errors import InputError
-from sunfed.jobs import Train
-from sunfed.methods import Recipe
+from sunfed.protocol.jobs import Train
 
 TaskGradient = Callable[[ModuleType, Any, Any], Any]
 

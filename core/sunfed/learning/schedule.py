@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from sunfed.deltas import Kept
+from sunfed.data.dataset import Dataset
 from sunfed.errors import InputError, PeerError
-from sunfed.jobs import Train
-from sunfed.learning.data import Dataset
-from sunfed.tensors import CLASSES, Tensors, unpack_names
+from sunfed.protocol.jobs import Train
+from sunfed.tensors.codec import CLASSES, Tensors, unpack_names
+from sunfed.tensors.deltas import Kept
 
 Stop = Callable[[float], bool]  # told the share of the steps that is done; True ends the job there
 Outcome = tuple[Tensors, dict[str, Kept], int]  # what trained, the indices that pruning kept, and the samples seen

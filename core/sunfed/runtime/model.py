@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from sunfed.errors import InputError
 from sunfed.records import Classes, Digest, Record
-from sunfed.runtime.intake import Intake
+from sunfed.runtime.inputs import InputSpec
 from sunfed.runtime.predictions import Prediction, all_good
 from sunfed.runtime.sessions import Session, saturates
 
@@ -51,7 +51,7 @@ class Model:
             ) from error
         if self.metadata.int8 and saturates():
             self._session = Session(os.fspath(path), threads, signed=True)
-        self._intake = Intake(self.metadata.shape, self.metadata.mean, self.metadata.std)
+        self._intake = InputSpec(self.metadata.shape, self.metadata.mean, self.metadata.std)
 
     def predict(self, *inputs: Any) -> list[Prediction]:
         """Classify files, folders, files' bytes or arrays. Raises InputError if any cannot be read."""

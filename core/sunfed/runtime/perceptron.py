@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sunfed.tensors import Tensors
+from sunfed.tensors.codec import Tensors
 
 Layers = list[tuple[np.ndarray, np.ndarray]]
 

@@ -5,9 +5,6 @@ from typing import NamedTuple
 
 from sunfed.errors import InputError
 
-IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
-
 
 class Prediction(NamedTuple):
     """Either `label` and `score`, or `error`."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import filelock
 
 from sunfed.errors import InputError
-from sunfed_coordinator.report.tables import write_csv
+from sunfed_coordinator.report.csv_tables import write_csv
 from sunfed_emulator.compare import page, results
 from sunfed_emulator.compare.cluster import run_on_ray
 from sunfed_emulator.compare.local import run_here

@@ -12,8 +12,8 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from sunfed import plugins
+from sunfed.config.cost_table import load_profile
 from sunfed.errors import InputError
-from sunfed.profile import load_profile
 from sunfed.records import digest_of
 from sunfed_emulator.scenario import Scenario
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from sunfed_coordinator.report.csv_tables import write_csv
 from sunfed_coordinator.report.page import write_sections
-from sunfed_coordinator.report.sheets import Section
-from sunfed_coordinator.report.tables import write_csv
+from sunfed_coordinator.report.page_data import Section
 from sunfed_emulator.compare.results import Curve, Group, Outcome, curve, outcomes, read_rounds, table
 
 Figure = dict[str, Any]

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sunfed.blobs import Blobs
+from sunfed.config.loader import parse_overrides
+from sunfed.config.task import Shard, WorkerConfig
 from sunfed.errors import InputError
 from sunfed.records import digest_of
-from sunfed.settings import parse_overrides
-from sunfed.task import Shard, Workbench
+from sunfed.storage.blobs import Blobs
 from sunfed_emulator.compare.inputs import Inputs, plugin_names
 from sunfed_emulator.scenario import Scenario, load_scenario
 
@@ -83,9 +83,9 @@ def plan(request: Request) -> list[Run]:
 
 def rehearse(runs: Iterable[Run]) -> None:
     """Build the hardware and deal out the data, which finds the faults that settings alone do not show."""
-    from sunfed.learning.workshop import Workshop
+    from sunfed.learning.jobs.context import JobContext
     from sunfed_emulator.devices import build_devices
-    from sunfed_emulator.own_data import node_trainers
+    from sunfed_emulator.fleet.own_data import node_trainers
 
     by_values = {repr(run.swept): run for run in runs}  # neither depends on the method
     for run in by_values.values():
@@ -93,11 +93,13 @@ def rehearse(runs: Iterable[Run]) -> None:
         try:
             build_devices(run.scenario)
             with tempfile.TemporaryDirectory() as folder:
-                shop = Workshop(Workbench(task=task, seed=run.scenario.seed, folder=folder), Blobs(Path(folder)))
+                context = JobContext(
+                    WorkerConfig(task=task, seed=run.scenario.seed, folder=folder), Blobs(Path(folder))
+                )
                 if fleet.data:
-                    node_trainers(shop, fleet.data)
+                    node_trainers(context, fleet.data)
                 elif task.name != "none" and (task.data or task.name != "cifar10"):  # that one would start a download
-                    shop.rows(Shard(index=0, of=fleet.nodes))
+                    context.rows(Shard(index=0, of=fleet.nodes))
         except InputError as error:
             values = ", ".join(f"{key}={value}" for key, value in run.swept.items())
             raise InputError(f"with {values}: {error}" if values else str(error)) from error

@@ -6,8 +6,8 @@ from zoneinfo import ZoneInfo
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from sunfed.config.loader import NameOrLocation
 from sunfed.records import Record
-from sunfed.settings import NameOrLocation
 
 SYNTHETIC, NONE = "synthetic", "none"
 DEFAULT_DAILY_WH = 275.0  # the middle of the energy paper's 150-400 Wh a day

@@ -1,0 +1,144 @@
+"""`sunfed doctor`: what to know of a board before climbing down from its pole."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from datetime import datetime, timezone
+from pathlib import Path
+
+from sunfed.clock import EARLIEST_CREDIBLE_S
+from sunfed.config.task import TABLE_TASKS
+from sunfed.errors import InputError
+from sunfed.service.mqtt import CONNECT_S, BrokerSettings, Link
+from sunfed_agent.board.power_checks import Check, check_power
+from sunfed_agent.board.provision import check_identity
+from sunfed_agent.board.suspend import Suspender
+from sunfed_agent.settings import AgentSettings
+
+LEAST_FREE_GB = 1.0  # a few models, and their updates
+LEAST_VALID_DAYS = 366
+TORCH_S = 300.0
+WITHOUT_TORCH = (*TABLE_TASKS, "none")
+
+_BROKER_REMEDIES = {
+    "revoked": "This node was revoked. Run `sudo sunfed provision --new-key`, and enroll it under a new name.",
+    "mismatch": "Set broker.host to the fleet's host, or add this one with `sunfed init DIR --update --host NAME`.",
+    "certificate": "The broker is not this fleet's. Check broker.host and broker.port, or enroll the node again.",
+    "": "Check that the broker runs, then broker.host, broker.port and the firewall. The broker's log names a refusal.",
+}
+
+
+def examine(settings: AgentSettings, try_suspend: bool) -> Iterator[Check]:
+    root, state_dir = Path(settings.power.system_root), Path(settings.state_dir)
+    is_jetson = (root / "etc/nv_tegra_release").exists()
+    yield from check_power(settings.power)
+    yield check_clock(time.time())
+    yield check_disk(state_dir, root, is_jetson)
+    yield check_certificates(settings.name, settings.broker)
+    yield check_broker(settings.name, settings.broker)
+    if is_jetson or settings.task.name not in WITHOUT_TORCH:
+        device = settings.compute.device
+        yield check_torch("cuda" if is_jetson and device == "auto" else device, is_jetson)
+    else:
+        yield Check("torch", True, f"not tried, since task.name = {settings.task.name!r} does not use it")
+    yield check_suspend(Suspender(state_dir, root), try_suspend)
+
+
+def check_clock(wall_s: float) -> Check:
+    now = datetime.fromtimestamp(wall_s, timezone.utc).astimezone()
+    shown = f"{now:%Y-%m-%d %H:%M %Z}"
+    if wall_s < EARLIEST_CREDIBLE_S:
+        remedy = "Run `sudo timedatectl set-ntp true` with the network up. Until then, logs and awake_hours are off."
+        return Check("clock", False, f"it reads {shown}, so it was never set", remedy)
+    return Check("clock", True, shown)
+
+
+def check_disk(state_dir: Path, root: Path, is_jetson: bool) -> Check:
+    try:
+        state_dir.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=state_dir, buffering=0) as file:
+            file.write(bytes(4096))
+            os.fsync(file.fileno())
+    except OSError as error:
+        remedy = "Free some room, give the folder to the agent's user, or set another state_dir."
+        return Check("disk", False, f"{state_dir}: {error.strerror}", remedy)
+    # On a Jetson, an overlay is the read-only root, whose writes go to memory.
+    if is_jetson and (kind := _file_system(state_dir.resolve(), root)) in ("overlay", "tmpfs"):
+        remedy = "Mount a partition there: the battery's count and paid-for work must outlive a power cut."
+        return Check("disk", False, f"{state_dir} is on {kind}, which a reboot empties", remedy)
+    free_gb = shutil.disk_usage(state_dir).free / 1e9
+    enough = free_gb >= LEAST_FREE_GB
+    return Check("disk", enough, f"{free_gb:.1f} GB free", "" if enough else f"Free at least {LEAST_FREE_GB:g} GB.")
+
+
+def _file_system(folder: Path, root: Path) -> str:
+    mounts = {Path(line.split()[1]): line.split()[2] for line in (root / "proc/mounts").read_text().splitlines()}
+    return next((mounts[place] for place in (folder, *folder.parents) if place in mounts), "")
+
+
+def check_certificates(name: str, broker: BrokerSettings) -> Check:
+    if not (tls := broker.tls):
+        return Check("certificates", True, "none, which is allowed on loopback only")
+    try:
+        certificate = check_identity(name, Path(tls.ca_file), Path(tls.cert_file), Path(tls.key_file))
+    except InputError as error:
+        fault, _, remedy = str(error).rpartition(". ")
+        return Check("certificates", False, fault, remedy)
+    if os.name == "posix" and Path(tls.key_file).stat().st_mode & 0o077:
+        return Check("certificates", False, f"others can read {tls.key_file}", "Run `chmod 600` on it.")
+    until = certificate.not_valid_after_utc
+    if (until - datetime.now(timezone.utc)).days < LEAST_VALID_DAYS:
+        remedy = "Use `sunfed enroll`, whose certificates do not expire."
+        return Check("certificates", False, f"{tls.cert_file} is valid only until {until:%Y-%m-%d}", remedy)
+    return Check("certificates", True, f"issued to {name}, valid until the year {until.year}")
+
+
+def check_broker(name: str, broker: BrokerSettings) -> Check:
+    """Connects as the node, so a running agent is thrown off for a second."""
+    address, subscribed = f"{broker.host}:{broker.port}", threading.Event()
+    try:
+        link = Link(broker, name, lambda *_: None, subscribed.set)
+    except InputError:
+        return Check("broker", False, f"{address} was not tried", "Mend the certificates first.")
+    link.start()
+    until_s = time.monotonic() + 2 * CONNECT_S
+    while not (subscribed.wait(0.05) or link.fault or time.monotonic() > until_s):
+        pass
+    fault = link.fault or "it does not answer"
+    link.close()
+    if subscribed.is_set():
+        return Check("broker", True, f"{address} lets {name} in")
+    remedy = next(remedy for sign, remedy in _BROKER_REMEDIES.items() if sign in fault)
+    return Check("broker", False, f"{address}: {fault}", remedy)
+
+
+def check_torch(device: str, is_jetson: bool) -> Check:
+    """In a child, since a wrong build can crash or hang."""
+    command = [sys.executable, "-m", "sunfed.entrypoints.selftest", device]
+    try:
+        child = subprocess.run(command, cwd="/", capture_output=True, text=True, errors="replace", timeout=TORCH_S)
+    except subprocess.TimeoutExpired:
+        return Check("torch", False, f"a convolution did not end in {TORCH_S:g} s", "Reboot, and look in `dmesg`.")
+    said, last_words = (text.strip().rpartition("\n")[2] for text in (child.stdout, child.stderr))
+    said = said or f"it ended with status {child.returncode}. {last_words}".strip()
+    remedy = (
+        "Install the torch and torchvision built for this JetPack, with sudo and not with --user, then run the "
+        "installer again. The agent's user must be in the groups video and render."
+        if is_jetson
+        else 'In the sunfed folder, run: pip install ".[learning]". With no GPU, set compute.device = "cpu".'
+    )
+    return Check("torch", not child.returncode, said.partition(". Install")[0], remedy if child.returncode else "")
+
+
+def check_suspend(suspender: Suspender, try_it: bool) -> Check:
+    if try_it and (fault := suspender.prove()):
+        remedy = "See `journalctl -k -u 'sunfed-suspend*'`. Until this passes, size the battery for an awake board."
+        return Check("suspend", False, fault, remedy)
+    if suspender.available:
+        return Check("suspend", True, "this board has woken by its alarm, so the agent may suspend it")
+    return Check("suspend", True, "off; try it with --suspend while you can still reach the power cable")

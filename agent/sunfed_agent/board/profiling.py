@@ -1,0 +1,176 @@
+"""Measures a board's cost table. A child does the work, while this process reads the meter and minds the budget."""
+
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import groupby
+from pathlib import Path
+from typing import Literal
+
+import tomli_w
+from pydantic import ValidationError
+
+from sunfed.config.cost_table import Profile, Workload, load_profile
+from sunfed.config.task import ComputeSettings
+from sunfed.errors import InputError
+from sunfed.ipc.profile_messages import BenchCase, BenchPlan, Measurement, fit
+from sunfed.records import Record
+from sunfed.storage.blobs import write_atomically
+from sunfed.storage.state_dir import StateDir
+from sunfed_agent.board.cost_tables import board_name, own_table
+from sunfed_agent.control.budget import Budget, Margin
+from sunfed_agent.control.weather import HourTotals
+from sunfed_agent.power.sensor import Sensor
+from sunfed_agent.settings import AgentSettings
+
+COMMAND = (sys.executable, "-m", "sunfed.entrypoints.profile")
+ROWS: tuple[tuple[Workload, int], ...] = (
+    ("train", 16),
+    ("train", 32),
+    ("train", 64),
+    ("forward", 64),
+    ("forward-int8", 64),
+)
+IMAGE_PX = (64, 128, 224)  # one model at three sizes tells a sample's cost from that of its arithmetic
+IDLE_S, SPAN_S, LOOK_S = 15.0, 10.0, 1.0
+RESERVED_S = 60.0  # of work that the margin must cover before more begins
+SILENT_S = 900.0
+ASSUMED = "orin-nano"  # whose watts stand in without a meter
+LEAST_W = 0.2  # a meter that shows less for real work is stuck, and must not make work look free
+
+
+class Unfinished(Exception):
+    """What has been measured is kept, and the next run goes on from there."""
+
+
+class _Progress(Record):
+    version: Literal[1] = 1
+    compute: ComputeSettings
+    laps: tuple[Measurement, ...] = ()
+
+
+class _BudgetGuard:
+    """The node's own budget, on its own sensor."""
+
+    def __init__(self, budget: Budget, sensor: Sensor, now_s: Callable[[], float], assumed_w: float) -> None:
+        self._budget, self._sensor, self._now_s, self._assumed_w = budget, sensor, now_s, assumed_w
+        budget.remember(sensor.recall(now_s()))
+        self._start_s, self._start_j = self.meter()
+        self._allowed_j = self._margin().energy_j
+
+    def meter(self) -> tuple[float, float | None]:
+        now_s = self._now_s()
+        return now_s, self._sensor.read(now_s).board_j
+
+    def check(self) -> None:
+        """A gauge lags, so what has been spent counts against the first margin too."""
+        (now_s, board_j), margin = self.meter(), self._margin()
+        spent_j = self._assumed_w * (now_s - self._start_s)
+        if board_j is not None and self._start_j is not None:
+            spent_j = board_j - self._start_j
+        if min(margin.energy_j, self._allowed_j - spent_j) < self._assumed_w * RESERVED_S:
+            raise Unfinished(f"the budget allows no work: {margin.reason or 'the margin is spent'}")
+
+    def watts_since(self, start: tuple[float, float | None]) -> float | None:
+        now_s, board_j = self.meter()
+        return None if board_j is None or start[1] is None else (board_j - start[1]) / (now_s - start[0])
+
+    def _margin(self) -> Margin:
+        now_s = self._now_s()
+        return self._budget.margin(self._sensor.read(now_s), now_s)
+
+
+def measure(
+    settings: AgentSettings, make_sensor: Callable[[float], Sensor], show: Callable[[Measurement], None]
+) -> Path:
+    """Write the table, and return its path."""
+    path, assumed = own_table(settings), load_profile(ASSUMED)
+    notes, progress = path.with_suffix(".json"), _Progress(compute=settings.compute)
+    points = [BenchCase(work=work, batch=batch, image_px=side) for work, batch in ROWS for side in IMAGE_PX]
+    with ExitStack() as resources:
+        disk = StateDir(Path(settings.state_dir), resources, expendable=True)
+        with suppress(FileNotFoundError, ValidationError):  # never begun, or damaged: measuring mends both
+            if (saved := _Progress.model_validate_json(notes.read_bytes())).compute == settings.compute:
+                progress = saved
+        hours = map(HourTotals.model_validate, disk.store.load(settings.name, "hour/").values())
+        sensor = resources.enter_context(closing(make_sensor(disk.clock.now_s())))
+        guard = _BudgetGuard(Budget(settings.budget, hours), sensor, disk.clock.now_s, assumed.rows[0].extra_w)
+        left = tuple(point for point in points if all(lap.point != point for lap in progress.laps))
+        course = BenchPlan(points=left, span_s=SPAN_S, compute=settings.compute, folder=str(disk.folder / "work"))
+        for lap in resources.enter_context(closing(_laps(course, guard, sensor))) if left else ():
+            progress = progress.changed(laps=(*progress.laps, lap))
+            _write(notes, progress.model_dump_json())
+            show(lap)
+        _write(path, _table(board_name(settings), progress.laps, assumed))
+        notes.unlink()
+    return path
+
+
+def _laps(course: BenchPlan, guard: _BudgetGuard, sensor: Sensor) -> Generator[Measurement, None, None]:
+    guard.check()
+    sensor.note_job(1.0)  # so that idle and work are read by the same meter
+    start = guard.meter()
+    if start[1] is not None:
+        time.sleep(IDLE_S)
+    idle_w = guard.watts_since(start)
+    with _child(course) as lines:
+        for _ in course.points:
+            _next_lap(lines, guard)
+            start = guard.meter()
+            lap, board_w = _next_lap(lines, guard), guard.watts_since(start)
+            extra_w = 0.0 if board_w is None or idle_w is None else board_w - idle_w
+            yield lap.changed(extra_w=extra_w if extra_w >= LEAST_W else None)
+
+
+def _next_lap(lines: "queue.SimpleQueue[str]", guard: _BudgetGuard) -> Measurement:
+    until_s = time.monotonic() + SILENT_S
+    while time.monotonic() < until_s:
+        guard.check()
+        with suppress(queue.Empty, ValidationError):  # a library may print too
+            if not (line := lines.get(timeout=LOOK_S)):
+                raise Unfinished("the work failed, for the reason above. `sunfed doctor` may name the remedy")
+            return Measurement.model_validate_json(line)
+    raise Unfinished(f"the work hung for {SILENT_S:.0f} s")
+
+
+@contextmanager
+def _child(course: BenchPlan) -> Iterator["queue.SimpleQueue[str]"]:
+    lines: queue.SimpleQueue[str] = queue.SimpleQueue()
+    with subprocess.Popen([*COMMAND, course.model_dump_json()], stdout=subprocess.PIPE, text=True) as child:
+
+        def follow() -> None:
+            for line in child.stdout or ():
+                lines.put(line)
+            lines.put("")
+
+        reader = threading.Thread(target=follow, daemon=True)
+        reader.start()
+        try:
+            yield lines
+        finally:
+            child.kill()
+            reader.join()
+
+
+def _table(board: str, laps: tuple[Measurement, ...], assumed: Profile) -> str:
+    ordered = sorted(laps, key=lambda lap: (lap.point.work, lap.point.batch))
+    groups = groupby(ordered, key=lambda lap: (lap.point.work, lap.point.batch))
+    rows = tuple(fit(list(group), assumed.row(*key).extra_w) for key, group in groups)
+    if all(lap.extra_w is not None for lap in laps):
+        profile = Profile(version=1, board=board, source="measured", rows=rows)
+    else:
+        profile = Profile(version=1, board=f"{board} (times measured, watts assumed)", source="assumed", rows=rows)
+    heading = "# What learning costs on this board, above its idle load. Written by `sunfed profile`.\n"
+    return heading + tomli_w.dumps(profile.model_dump(mode="json"))
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(exist_ok=True)
+        write_atomically(path, text.encode())
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Make room there, and run this again.") from error

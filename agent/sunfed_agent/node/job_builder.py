@@ -1,0 +1,113 @@
+"""Turns an invitation into jobs: first those that bring its models up to date, then its work."""
+
+from collections.abc import Mapping
+
+from sunfed.protocol.jobs import Apply, ComputeStatistics, Deployed, HeadGradient, Held, ScanData, Train, Validate
+from sunfed.protocol.messages import Invitation, Slot, Terms
+from sunfed.records import Blob, Record, seed_for
+from sunfed_agent.control.planner import Option
+from sunfed_agent.node.state import Assignment, LocalState, NodeState
+
+
+def invalid_reason(invitation: Invitation, terms: Terms, models: Mapping[str, str]) -> str:
+    """Say what keeps an invitation from being carried out, if anything does."""
+    apart = terms.card.split_head
+    needs: dict[str | None, set[Slot]] = {
+        None: {"adopted", "adopted-backbone"} if apart else {"adopted"},
+        "train": {"trained", "head"} if apart else {"trained"},
+        "statistics": {"backbone"},
+        "head": {"backbone", "head"},
+        "check": {"candidate", "backbone"} if apart else {"candidate"},
+    }
+    if not needs[invitation.work] <= invitation.routes.keys() or (invitation.work in ("statistics", "head")) > apart:
+        return "the invitation does not fit the model"
+    for route in invitation.routes.values():
+        if route.model not in models and not (route.base in models if route.base else len(route.blobs) == 1):
+            return "the model to patch is no longer here"
+    return ""
+
+
+def missing(invitation: Invitation, models: Mapping[str, str]) -> tuple[Blob, ...]:
+    routes = (route for route in invitation.routes.values() if route.model not in models)
+    return tuple(dict.fromkeys(blob for route in routes for blob in route.blobs))
+
+
+def arrived(assignment: Assignment) -> dict[str, str]:
+    """The models that have come whole and are not yet noted."""
+    whole = (
+        route
+        for route in assignment.invitation.routes.values()
+        if not route.base and route.model not in assignment.models
+    )
+    return {route.model: route.blobs[0].digest for route in whole if route.blobs[0] not in assignment.missing}
+
+
+def next_patch_job(assignment: Assignment) -> Apply | None:
+    for route in assignment.invitation.routes.values():
+        if route.base and route.model not in assignment.models:
+            patches = tuple(blob.digest for blob in route.blobs)
+            return Apply(base=assignment.models[route.base], patches=patches, model=route.model)
+    return None
+
+
+def ready_models(assignment: Assignment) -> dict[Slot, Held]:
+    """The invitation's models that are ready."""
+    wanted = ((slot, route.model) for slot, route in assignment.invitation.routes.items())
+    return {
+        slot: Held(model=model, blob=assignment.models[model]) for slot, model in wanted if model in assignment.models
+    }
+
+
+def parts(held: Mapping[Slot, Held], *slots: Slot) -> tuple[Held, ...]:
+    return tuple(held[slot] for slot in slots if slot in held)
+
+
+def deployable(terms: Terms, assignment: Assignment, ready: Mapping[Slot, Held]) -> Deployed | None:
+    """The invitation's adopted model, once all of it is here."""
+    if "adopted" not in ready or ("adopted-backbone" in ready) != ("adopted-backbone" in assignment.invitation.routes):
+        return None
+    blobs = tuple(held.blob for held in parts(ready, "adopted-backbone", "adopted"))
+    return Deployed(card=terms.card, model=ready["adopted"].model, parts=blobs)
+
+
+def survey(local: LocalState) -> ScanData:
+    terms = local.terms
+    features = terms.card.features if terms and terms.card.split_head else None
+    return ScanData(stock=local.stock, held_out=terms.held_out if terms else (), features=features)
+
+
+def job(name: str, terms: Terms, local: LocalState, state: NodeState, assignment: Assignment, option: Option) -> Record:
+    invitation, card, summary, held = assignment.invitation, terms.card, local.stock, ready_models(assignment)
+    seed = seed_for(terms.seed, name, invitation.round)
+    if option.config:
+        return Train(
+            card=card,
+            weights=held["trained"].blob,
+            head=held["head"].blob if card.split_head else None,
+            config=option.config,
+            recipe=terms.recipe,
+            seed=seed,
+            residual=state.residuals.get("train"),
+            stock=summary,
+            max_samples=option.samples if card.split_head else None,
+        )
+    if invitation.work == "statistics":
+        return ComputeStatistics(card=card, backbone=held["backbone"], stock=summary, max_samples=option.samples)
+    if invitation.work == "head":
+        return HeadGradient(
+            card=card,
+            generation=held["backbone"].model,
+            head=held["head"].blob,
+            stock=summary,
+            int8=True in terms.recipe.int8,
+            seed=seed,
+            residual=state.residuals.get("head"),
+        )
+    models = parts(held, "backbone", "candidate"), parts(held, "adopted-backbone", "adopted")
+    return Validate(
+        card=card,
+        models=tuple(filter(None, models)),
+        stock=summary,
+        max_samples=option.samples,
+        ranges=invitation.ranges,
+    )

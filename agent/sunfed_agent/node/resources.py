@@ -1,0 +1,195 @@
+"""What a node has to work with: energy, bytes and data. It says what they afford, and puts that into an offer."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from sunfed.config.cost_table import Profile
+from sunfed.config.radio import Radio
+from sunfed.config.task import NO_DATA
+from sunfed.config.thresholds import MIN_CLASS_SAMPLES
+from sunfed.protocol.backoff import Backoff
+from sunfed.protocol.events import Action, Log, Save
+from sunfed.protocol.history import Hour
+from sunfed.protocol.jobs import Cost
+from sunfed.protocol.messages import FeatureStatus, Offer
+from sunfed.units import DAY_S, HOUR_S
+from sunfed_agent.control import window
+from sunfed_agent.control.budget import Budget, Margin
+from sunfed_agent.control.data_cap import DataCap, Traffic
+from sunfed_agent.control.planner import Limits, Plan, Planner, Situation, wire_bytes
+from sunfed_agent.control.settings import BudgetSettings
+from sunfed_agent.control.weather import KEPT_HOURS, HourTotals
+from sunfed_agent.node.state import Assignment, LocalState, NodeState
+from sunfed_agent.power.sensor import Reading
+
+SCAN_S = 3 * HOUR_S
+DATA_AWAY_SCAN_S = HOUR_S / 2  # such a survey ends at once
+WARY_S = 7 * DAY_S  # after a crash in training, batches stay smaller for this long
+
+
+@dataclass(frozen=True)
+class NodeSetup:
+    name: str
+    budget: BudgetSettings
+    profile: Profile
+    radio: Callable[[int], Radio]  # the link during a given turn
+    serves: bool = True  # fetch each adopted model, for inference, even when sitting out
+
+
+class Choice(NamedTuple):
+    margin: Margin
+    plan: Plan | None
+    reason: str = ""  # why there is none
+
+
+class Resources:
+    def __init__(self, setup: NodeSetup, saved: Mapping[str, Any], act: Callable[[Action], None]) -> None:
+        self._setup, self._act = setup, act
+        tallies = (HourTotals.model_validate(value) for key, value in saved.items() if key.startswith("hour/"))
+        self.budget = Budget(setup.budget, tallies)
+        self.allowance = DataCap(setup.budget.monthly_mb * 1e6, Traffic.model_validate(saved.get("traffic", {})))
+        self.reading, self.now_s = Reading(None, None, None, None), 0.0
+        self.local: LocalState = LocalState.model_validate(saved.get("knowledge", {}))
+        self._know(self.local)
+        self.backoff = Backoff.model_validate(saved.get("setbacks", {}))
+
+    def observe(self, reading: Reading, now_s: float, work_w: float) -> None:
+        self.reading, self.now_s = reading, now_s
+        if completed := self.budget.observe(reading, now_s, work_w):
+            for tally in completed:
+                self._act(Save(f"hour/{tally.hour % KEPT_HOURS}", tally))
+            last = completed[-1]
+            hour = Hour(
+                stored_j=reading.stored_j,
+                capacity_j=reading.capacity_j,
+                threshold_j=self.margin().threshold_j,
+                solar_w=last.solar_j / last.seen_s,
+                load_w=last.load_j / last.seen_s,
+            )
+            self._act(Log(hour))
+
+    def learn(self, **fields: Any) -> None:
+        local = self.local.changed(**fields)
+        if local.crashed_batch and self.now_s - local.crashed_s >= WARY_S:
+            local = local.changed(crashed_batch=None)
+        if local.changed(surveyed_s=None) == self.local.changed(surveyed_s=None):  # as most surveys find
+            self.local = local
+        else:
+            self._know(local)
+        self._act(Save("knowledge", local))
+
+    def correct(self, kind: Literal["train", "forward"], planned: Cost, metered: Cost) -> None:
+        corrections = self.local.corrections
+        self.learn(corrections=corrections.changed(**{kind: getattr(corrections, kind).after(planned, metered)}))
+
+    def note_backoff(self, backoff: Backoff) -> None:
+        if backoff != self.backoff:
+            self.backoff = backoff
+            self._act(Save("setbacks", backoff))
+
+    def request_scan(self) -> None:
+        """Make a survey due, though not before there is energy for it."""
+        if (surveyed_s := self.local.surveyed_s) is not None:
+            self.local = self.local.changed(surveyed_s=surveyed_s - SCAN_S)
+
+    def scan_is_due(self) -> bool:
+        surveyed_s = self.local.surveyed_s
+        every_s = DATA_AWAY_SCAN_S if self.local.problem.startswith(NO_DATA) else SCAN_S
+        return surveyed_s is None or (self.now_s - surveyed_s >= every_s and self.margin().energy_j > 0)
+
+    def margin(self) -> Margin:
+        return self.budget.margin(self.reading, self.now_s)
+
+    def spare_bytes(self) -> int:
+        return self.allowance.spare_bytes(self.now_s)
+
+    def choose(self, turn: int, down_bytes: int, assignment: Assignment | None) -> Choice:
+        """Plan a duty's work or, with no duty, the training to offer."""
+        margin, summary = self.margin(), self.local.stock
+        if margin.energy_j <= 0:
+            return Choice(margin, None, margin.reason)
+        if not (self._planner and summary.samples):
+            return Choice(margin, None, self.local.problem or "there is no training data")
+        if paused := self.backoff.reason(self.now_s, assignment.invitation.work if assignment else "train"):
+            return Choice(margin, None, paused)
+        if summary.samples < MIN_CLASS_SAMPLES:
+            return Choice(
+                margin, None, f"an update would expose its {summary.samples} samples; {MIN_CLASS_SAMPLES} are needed"
+            )
+        limits = Limits(margin.energy_j, traffic_bytes=self.spare_bytes())
+        situation = Situation(self._setup.radio(turn), down_bytes, limits, margin.spill_j)
+        if plan := self._plan(self._planner, situation, assignment):
+            return Choice(margin, plan)
+        unmetered = situation._replace(limits=limits._replace(traffic_bytes=math.inf))
+        if self._plan(self._planner, unmetered, assignment):
+            left_mb, monthly_mb = max(0, limits.traffic_bytes) / 1e6, self._setup.budget.monthly_mb
+            return Choice(margin, None, f"only {left_mb:.0f} MB of the month's {monthly_mb:.0f} MB are left to use")
+        in_time = f" and {max(0, assignment.deadline_s - self.now_s):.0f} s" if assignment else ""
+        return Choice(margin, None, f"no configuration fits in {margin.energy_j:.3g} J{in_time}")
+
+    def offer(self, state: NodeState, opened_s: float, serving: str | None, introduced: bool) -> Offer:
+        terms, summary, radio = self.local.terms, self.local.stock, self._setup.radio(state.turn)
+        model_bytes = wire_bytes(terms.card.sizes[0], int8=False) if terms else 0
+        down_bytes = model_bytes // 4 if terms and state.held and True in terms.recipe.int8 else model_bytes
+        margin, plan, reason = self.choose(state.turn, down_bytes, None)
+        earliest_s = self.budget.earliest_next_s(opened_s, self.now_s, margin.energy_j > 0)
+        return Offer(
+            turn=state.turn,
+            terms=self._terms_digest,
+            stored_j=self.reading.stored_j,
+            margin_j=margin.energy_j,
+            spare_bytes=min(max(0, self.spare_bytes()), 1 << 48),
+            link_bps=radio.rate_bps,
+            samples=summary.samples,
+            latency_s=plan.latency_s if plan else radio.latency_s(down_bytes, model_bytes),
+            cost_j=plan.energy_j if plan else None,
+            reason=reason[:1000],
+            held=tuple(dict.fromkeys(held.model for held in state.held.values())),
+            serving=serving,
+            features=self._features(),
+            classes=None if introduced else summary.classes,
+            expires_in_s=opened_s + window.OPEN_S - self.now_s,
+            next_in_s=min(max(0.0, self.budget.opening_s(earliest_s) - self.now_s), 365 * DAY_S),
+        )
+
+    def _know(self, local: LocalState) -> None:
+        self.local = local
+        self._terms_digest: str | None = None
+        self._planner: Planner | None = None
+        if terms := local.terms:
+            recipe, profile = terms.recipe, local.corrections.applied(self._setup.profile)
+            if local.crashed_batch:
+                smaller = tuple(batch for batch in recipe.batch if batch < local.crashed_batch)
+                recipe = recipe.changed(batch=smaller or (min(recipe.batch),))
+            self._terms_digest, self._planner = terms.digest(), Planner(terms.card, recipe, profile, local.stock)
+
+    def _plan(self, planner: Planner, situation: Situation, assignment: Assignment | None) -> Plan | None:
+        if not (assignment and assignment.invitation.work):
+            return planner.train(situation)
+        if assignment.config:  # it resumes from a checkpoint, and stops at the deadline with what it has
+            return planner.train(situation, only=assignment.config)
+        invitation, books = assignment.invitation, self.local.stock.books
+        # The short jobs are taken late too, so only the long ones are cut to the deadline.
+        time_s = assignment.deadline_s - self.now_s if invitation.work in ("train", "statistics") else math.inf
+        limits = situation.limits._replace(time_s=time_s, epochs=invitation.max_epochs)
+        backbone = invitation.routes.get("backbone")
+        cached = bool(books and backbone and books[0].generation == backbone.model)
+        situation = situation._replace(limits=limits, overhead_j=invitation.overhead_j)
+        return planner.plan(assignment.invitation.work, situation, cached)
+
+    def _features(self) -> FeatureStatus | None:
+        terms, summary, gathered_s = self.local.terms, self.local.stock, self.local.gathered_s
+        if not (terms and self._planner and terms.card.split_head):
+            return None
+        book = summary.books[0] if summary.books else None
+        # Statistics weigh megabytes, so small changes go once a day at most.
+        due = gathered_s is None or self.now_s - gathered_s >= DAY_S or summary.backlog >= summary.samples // 20
+        return FeatureStatus(
+            generation=book.generation if book else None,
+            statistics=book.statistics.digest if book and book.statistics else None,
+            backlog=summary.backlog * due,
+            releasable=summary.releasable,
+            pass_j=self._planner.pass_j,
+        )

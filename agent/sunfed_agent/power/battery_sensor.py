@@ -1,0 +1,107 @@
+"""The sensor of a real rig: a thread polls its devices, feeds the gauge and saves it."""
+
+import logging
+import threading
+import time
+from pathlib import Path
+
+from sunfed.clock import Clock
+from sunfed_agent.power.devices.port import Port
+from sunfed_agent.power.gauge.persistence import GaugeFile
+from sunfed_agent.power.gauge.tracker import BatteryTracker
+from sunfed_agent.power.jetson.meter import Board
+from sunfed_agent.power.sensor import Reading, Sensor
+from sunfed_agent.power.settings import PowerSettings
+
+logger = logging.getLogger(__name__)
+
+STALE_POLLS = 6
+CATCH_UP_POLLS = 3
+
+
+class Battery(Sensor):
+    """It keeps a clock of its own, saved with the gauge, so that the gauge's age is known whatever else was lost."""
+
+    def __init__(self, settings: PowerSettings, state_dir: Path, suspend_w: float | None = None) -> None:
+        pack, self._poll_s = settings.battery(), settings.poll_s
+        self._ports = {role: Port(device, STALE_POLLS * self._poll_s) for role, device in settings.devices().items()}
+        self._memory = GaugeFile(state_dir, f"{pack.capacity_wh:g} Wh of {pack.cells} {settings.chemistry} cells")
+        saved = self._memory.load()
+        self._clock = Clock(saved.mark if saved else None)
+        self._stale_s = max(port.stale_s for port in self._ports.values())
+        self._rig = BatteryTracker(settings, self._stale_s, self._clock.mark(), saved, suspend_w)
+        self._board = Board(settings)
+        self._last = self._clock.now_s(), time.monotonic(), self._board.state().energy_j
+        self._problems: dict[str, str] = {}
+        self._news = threading.Condition()  # guards the rig and the problems
+        self._wake, self._closed = threading.Event(), False
+        self._thread = threading.Thread(target=self._run, name="battery", daemon=True)
+        self._thread.start()
+
+    def read(self, now_s: float) -> Reading:
+        board = self._board.state()
+        with self._news:
+            reading, lost = self._rig.read(self._clock.now_s()), self._problems.get(self._rig.role, "")
+        return reading._replace(hold=lost or reading.hold or board.hold, board_j=board.energy_j)
+
+    def catch_up(self) -> None:
+        self._wake.set()
+        with self._news:
+            timeout_s = self._stale_s * CATCH_UP_POLLS / STALE_POLLS
+            self._news.wait_for(lambda: self._rig.is_current(self._clock.now_s()), timeout_s)
+
+    def note_job(self, extra_w: float) -> None:
+        self._board.set_working(extra_w > 0)
+
+    def close(self) -> None:
+        self._closed = True
+        self._wake.set()
+        self._thread.join(timeout=10)
+        self._board.close()
+
+    def _run(self) -> None:
+        while not self._closed:
+            wait_s = self._poll_s
+            try:
+                wait_s = self._poll()
+            except Exception:  # the charge goes stale and so unknown, and the next poll may succeed
+                logger.exception("Reading the battery failed")
+            self._wake.wait(wait_s)
+            self._wake.clear()
+        for port in self._ports.values():
+            port.close()
+        self._save(closed=True)
+
+    def _poll(self) -> float:
+        """Return the time to wait."""
+        asked_s = self._clock.now_s()
+        samples = {role: port.poll(asked_s) for role, port in self._ports.items()}
+        # A device that has just been opened needs a moment to send all its counters, which settle the gap.
+        if any(not port.failed and asked_s - port.opened_s < self._poll_s / 2 for port in self._ports.values()):
+            return self._poll_s / 4
+        (then_s, then_awake_s, then_j), board = self._last, self._board.state()
+        self._last = now_s, awake_s, energy_j = self._clock.now_s(), time.monotonic(), board.energy_j
+        metered = energy_j is not None and then_j is not None and awake_s > then_awake_s
+        board_w = ((energy_j or 0) - (then_j or 0)) / (awake_s - then_awake_s) if metered else board.power_w
+        slept_s = now_s - then_s - (awake_s - then_awake_s)
+        with self._news:
+            if now_s - asked_s <= self._stale_s:  # else a suspend came between, and the samples are old
+                self._rig.observe(now_s, samples, board_w, slept_s if slept_s > 1 else 0.0)
+            for role, port in self._ports.items():
+                unusable = self._rig.problem if role == self._rig.role and not self._rig.is_current(now_s) else ""
+                self._report(role, unusable if samples[role] else port.problem, "" if samples[role] else port.remedy)
+            waiting = not self._rig.is_current(now_s) and now_s - self._ports[self._rig.role].opened_s < self._poll_s
+            self._news.notify_all()
+        self._save(closed=False)
+        return self._poll_s / 4 if waiting and not self._ports[self._rig.role].failed else self._poll_s
+
+    def _report(self, role: str, problem: str, remedy: str) -> None:
+        if problem and not self._problems.get(role):
+            logger.warning("The %s: %s", role, ". ".join(filter(None, (problem, remedy))))
+        elif not problem and self._problems.get(role):
+            logger.info("The %s is back", role)
+        self._problems[role] = problem
+
+    def _save(self, closed: bool) -> None:
+        if kept := self._rig.kept():  # only this thread changes what is kept, so the disk is not waited for under lock
+            self._memory.keep(kept, self._clock.mark(), closed)

@@ -1,0 +1,1 @@
+"""The battery's state of charge, and its bounds."""

@@ -1,0 +1,77 @@
+"""Finds what `sunfed status` is asked about, and puts its overview into lines."""
+
+import os
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from sunfed.config.loader import read_toml
+from sunfed.errors import InputError
+from sunfed.formatting import columns, printable
+from sunfed.protocol.messages import COORDINATOR
+from sunfed.service.status import Overview
+from sunfed.storage.store import FILE_NAME, Store
+from sunfed_agent.node import status
+from sunfed_coordinator.report import overview
+from sunfed_coordinator.saved_model import state_folder
+
+INSTALLED = (Path("/var/lib/sunfed-fleet"), Path("/etc/sunfed"))
+AGENT_CONFIG = "agent.toml"
+
+
+def locate(place: Path) -> tuple[Path, str | None]:
+    """Return the state folder, and the node's name if the place is an agent's file or its folder."""
+    try:
+        if (place / "summary.json").is_file() and not (place / FILE_NAME).exists():
+            raise InputError(f"{place} has no rounds to show. Its results are in summary.json and report.html there.")
+        config = place / AGENT_CONFIG if (place / AGENT_CONFIG).is_file() else place
+        name = read_toml(config).get("name") if config.is_file() else None
+        folder = state_folder(config)
+        (folder / FILE_NAME).exists()  # raises if the folder is closed to this user
+    except PermissionError as error:
+        raise InputError(f"{error.filename}: {error.strerror}. Run this with sudo.") from error
+    return folder, None if name is None else str(name)
+
+
+def reader(place: Path | None) -> Callable[[], Overview]:
+    # The installer makes these folders, and a service's file comes into one of them later.
+    installed = (
+        path for path in INSTALLED if path.exists() and (not os.access(path, os.X_OK) or any(path.glob("*.toml")))
+    )
+    if not (place := place or next(installed, None)):
+        raise InputError("No service is installed here. Give --fleet DIR, --config FILE or a run's folder.")
+    return partial(_look, *locate(place))
+
+
+def _look(folder: Path, name: str | None) -> Overview:
+    if not (folder / FILE_NAME).exists():
+        return status.overview(None, folder, name) if name else overview.overview(None, folder)
+    with closing(Store(folder, read_only=True)) as store:
+        owners = store.owners()
+        if not name and COORDINATOR not in owners:  # a node's state_dir
+            name = next(iter(overview.emulated_nodes(store)), None)
+        return status.overview(store, folder, name) if name else overview.overview(store, folder)
+
+
+def lines(view: Overview) -> list[str]:
+    headlines = view.headlines | ({"Page": view.facts["page"]} if view.facts.get("page") else {})
+    headings, rows = view.table()
+    if view.role == "node":
+        headlines, rows = dict(zip(headings, rows[0], strict=True)) | headlines, []
+    parts = [
+        columns([list(pair) for pair in headlines.items()]),
+        [
+            *(f"PROBLEM  {printable(text)}" for text in view.problems),
+            *(f"note  {printable(text)}" for text in view.notes),
+        ],
+        columns([list(headings), *rows]) if rows else [],
+    ]
+    return [line for part in parts if part for line in ("", *part)][1:]
+
+
+def fitted(text: list[str], width: int, height: int) -> list[str]:
+    """Cut to one screen. The nodes in trouble come first, so they stay."""
+    if len(text) >= height:
+        text = [*text[: height - 2], f"and {len(text) - height + 2} more lines"]
+    return [line[:width] for line in text]

@@ -1,0 +1,1 @@
+"""The coordinator's arithmetic, in NumPy. `steps.aggregate` is its one job."""

@@ -1,1 +1,0 @@
-"""The arithmetic of the coordinator, in NumPy. `steps.advance` is its one job."""

@@ -1,0 +1,126 @@
+"""What the page shows, as data: one sheet for the fleet and one for each node, live or in a report."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import groupby, islice
+from typing import Any, NamedTuple
+
+from sunfed import formatting
+from sunfed.protocol.history import Hour, Round, Slept, Totals, Turn
+from sunfed.protocol.jobs import TrainConfig
+from sunfed.protocol.messages import COORDINATOR
+from sunfed.service.status import Overview, Timeline
+from sunfed.storage.store import Row, Store
+from sunfed.units import HOUR_S, WH_J
+from sunfed_coordinator.report import csv_tables, figures
+from sunfed_coordinator.state.node_reports import NodeTotals
+
+Sheet = dict[str, Any]
+
+MAX_ROUNDS = 500
+MAX_METERED, SEARCHED_TURNS = 500, 5000
+MAX_POINTS = 2000  # of one node's plot
+MAX_SPELLS = 100
+SEARCHED_NODE_TURNS = 25_000
+
+
+class Section(NamedTuple):
+    """A plot, with a table folded away under it."""
+
+    heading: str
+    figure: figures.Figure
+    caption: str = ""  # of the table
+    rows: Sequence[Mapping[str, str]] = ()
+    note: str = ""
+    wide: bool = True
+
+    def as_data(self) -> Sheet:
+        table = (
+            {"headings": list(self.rows[0]), "rows": [list(row.values()) for row in self.rows]} if self.rows else None
+        )
+        return self._asdict() | {"rows": table, "figure": self.figure if self.figure["data"] else None}
+
+
+def fleet(store: Store, view: Overview, sums: Mapping[str, NodeTotals]) -> Sheet:
+    rounds, totals = (store.spread(kind, COORDINATOR, MAX_ROUNDS) for kind in (Round, Totals))
+    metered = [row for row in store.newest(Turn, None, SEARCHED_TURNS) if row.record["metered_j"] is not None]
+    by_node = {node.name: sums[node.name] for node in view.nodes if node.name in sums}
+    plots = {
+        "Accuracy by round": figures.accuracy_by_round(rounds),
+        "Accuracy by energy": figures.accuracy_by_energy(rounds, totals),
+        "Accuracy by class": figures.accuracy_by_class(csv_tables.by_class(store)),
+        "Traffic": figures.traffic(rounds, totals),
+        "Nodes in each round": figures.nodes_by_round(rounds),
+        "Who took part": figures.turns_by_node(by_node),
+        "Predicted and metered energy": figures.predicted_against_metered(metered[:MAX_METERED]),
+    }
+    headings, rows = view.table()
+    return {
+        "headlines": list(view.headlines.items()),
+        "problems": view.problems,
+        "notes": view.notes,
+        "nodes": {
+            "headings": headings,
+            "rows": rows,
+            "marks": [["trouble" if node.troubles() else node.state, node.share] for node in view.nodes],
+        },
+        "sections": [Section(heading, plot, wide=False).as_data() for heading, plot in plots.items() if plot["data"]],
+        "tables": list(csv_tables.TABLES),
+    }
+
+
+def node(store: Store, name: str, sums: NodeTotals, timeline: Timeline, most: int = MAX_POINTS) -> Sheet:
+    """`most` bounds the points in each line, and the rest in proportion."""
+    hours, days = figures.coarsened(list(store.newest(Hour, name))[::-1], most)
+    asked = [row for row in store.newest(Turn, name, SEARCHED_NODE_TURNS) if not row.record["unasked"]]
+
+    def marks(worked: bool) -> list[tuple[float, str]]:
+        rows = _evenly([row for row in asked if bool(row.record["work"]) == worked], most // 6)
+        return [(row.at_s, Turn.model_validate(row.record).outcome) for row in rows]
+
+    naps = _evenly(list(store.newest(Slept, name)), most // 6)
+    slept = [(at_s, f"slept {formatting.span(nap['duration_s'])}: {nap['reason']}") for _, at_s, nap in naps]
+    figure = figures.node(hours, {"Worked": marks(True), "Sat out": marks(False), "Slept": slept}, timeline)
+    chosen = Counter(tuple(config.items()) for row in asked[:most] if (config := row.record["config"])).most_common(1)
+    facts = [
+        f"Updates: {sums.updates:,}, for {formatting.energy(sums.learning_j)}.",
+        *(
+            f"Most often{' of late' * (len(asked) > most)}: {TrainConfig.model_validate(dict(config))}."
+            for config, _ in chosen
+        ),
+        f"Sat out: {sums.sat_out:,}.",
+        f"Slept: {sums.slept_s / HOUR_S:,.1f} h.",
+        f"Inference: {sums.inferred:,.0f} samples, for {formatting.energy(sums.inference_j)}." * bool(sums.inferred),
+        f"Each point is {formatting.span(days * 24 * HOUR_S)}: the lowest battery, and means of the rest." * bool(days),
+    ]
+    spells = list(islice(_spells(asked[:most], timeline), min(MAX_SPELLS, most // 10)))
+    return Section(name, figure, "What it chose, latest first", spells, " ".join(filter(None, facts))).as_data()
+
+
+def _evenly(rows: list[Any], most: int) -> list[Any]:
+    return rows[:: -(-len(rows) // most) or 1]
+
+
+def _spells(turns: Sequence[Row], timeline: Timeline) -> Iterator[dict[str, str]]:
+    """Successive turns that ended alike, but for the figures in a reason, share a row."""
+
+    def likeness(row: Row) -> tuple[Any, str]:
+        return row.record["config"] or row.record["work"], _without_figures(row.record["reason"])
+
+    for _, group in groupby(turns, likeness):
+        alike = list(group)
+        turn = Turn.model_validate(alike[0].record)
+        yield {
+            "Ended": timeline.words(alike[0].at_s, dated=True),
+            "Turns": str(len(alike)),
+            "Margin": "no limit" if turn.margin_j > 1e12 else f"{turn.margin_j / WH_J:,.3g} Wh",
+            "Planned": formatting.energy(sum(row.record["energy_j"] for row in alike)) if turn.work else "",
+            "Configuration, or why it sat out": turn.outcome,
+        }
+
+
+@lru_cache(256)
+def _without_figures(reason: str) -> str:
+    return re.sub(r"\d+", "", reason)

@@ -1,0 +1,113 @@
+"""The nodes of a round: their invitations, and their updates until each is stored or refused."""
+
+import math
+from collections.abc import Callable
+
+from sunfed.protocol.events import Action, Fetch, Log, Send
+from sunfed.protocol.history import Contribution
+from sunfed.protocol.messages import Hello, Invitation, Receipt, Update
+from sunfed.records import Blob
+from sunfed_coordinator.state.fleet import LATE, STOPPED, Participation, Pending
+from sunfed_coordinator.state.progress import GlobalState
+from sunfed_coordinator.state.roster import Roster
+
+FIRST_REMINDER_S = 30.0
+GROWTH = 2  # a node may count its data again between its offer and its work
+
+
+class Participants:
+    def __init__(self, roster: Roster, open_round: int | None, act: Callable[[Action], None]) -> None:
+        self._roster, self._act = roster, act
+        seats = {node: member.seat for node, member in roster.members.items() if member.seat}
+        self.seated = [node for node, seat in seats.items() if seat.invitation.round == open_round]
+        self.outstanding = {node for node in self.seated if not (seats[node].stored or seats[node].refusal)}
+        self.announced: dict[str, Update] = {}
+        self.remind_at_s, self._reminder_s = -math.inf, FIRST_REMINDER_S
+
+    def seat(self, node: str) -> Participation | None:
+        return self._roster.members[node].seat if node in self._roster.members else None
+
+    def open(self, invitations: dict[str, Invitation], progress: GlobalState, now_s: float) -> None:
+        self.seated, self.outstanding = list(invitations), set(invitations)
+        self.remind_at_s, self._reminder_s = now_s + FIRST_REMINDER_S, FIRST_REMINDER_S
+        for node, invitation in invitations.items():
+            seat = Participation(
+                invitation=invitation, subject=progress.subject(invitation.work or "train"), serial=progress.serial
+            )
+            times = self._roster.members[node].times + (invitation.work in ("train", "head"))
+            self._roster.amend(node, seat=seat, times=times)
+            self._forget_announcement(node)
+            self._act(Send(node, invitation))
+
+    def remind(self, node: str, remaining_s: float) -> None:
+        if seat := self.seat(node):
+            self._act(Send(node, seat.invitation.changed(remaining_s=max(0.0, remaining_s))))
+
+    def remind_all(self, remaining_s: float, now_s: float) -> None:
+        """An invitation may be lost, and a node whose offer stands would not ask again for a long time."""
+        for node in sorted(self.outstanding - self.announced.keys()):
+            self.remind(node, remaining_s)
+        self._reminder_s *= 2
+        self.remind_at_s = now_s + self._reminder_s
+
+    def hear(self, node: str, update: Update, progress: GlobalState, largest_bytes: int, now_s: float) -> None:
+        seat = self.seat(node)
+        if not seat or seat.invitation.round != update.round:
+            return self._act(Send(node, Receipt(round=update.round, refusal="this node has no seat in that round")))
+        work, samples = seat.invitation.work or "train", self._roster.members[node].samples
+        if seat.answered:
+            self._act(Send(node, Receipt(round=update.round, refusal=seat.refusal)))
+        elif seat.subject != progress.subject(work):
+            self.refuse(node, "it came after the model that it was for had been replaced")
+        elif update.blob.size_bytes > largest_bytes:
+            self.blame(node, f"{update.blob.size_bytes} bytes is more than the model could need", now_s)
+        elif work in ("train", "head") and not 0 < update.samples <= GROWTH * samples:
+            self.blame(node, f"it claims {update.samples} samples, and offered {samples}", now_s)
+        else:
+            self.announced[node] = update
+            self._act(Fetch(node, [update.blob]))
+
+    def accept(self, node: str, blob: Blob) -> None:
+        update, seat = self.announced.get(node), self.seat(node)
+        if not (update and seat and update.blob == blob):
+            return
+        work, late = seat.invitation.work or "train", node not in self.outstanding
+        pending = Pending(node=node, work=work, update=update, subject=seat.subject, serial=seat.serial)
+        self._roster.pending.put(f"{node}/{update.round:012}", pending)
+        self.settle(node, stored=True)
+        done = update.model_dump(include={"round", "samples", "energy_j"})
+        self._act(Log(Contribution(node=node, work=work, config=update.config, late=late, **done)))
+        self._act(Send(node, Receipt(round=update.round)))
+
+    def refuse(self, node: str, refusal: str) -> None:
+        if seat := self.seat(node):
+            self.settle(node, refusal=refusal)
+            self._act(Send(node, Receipt(round=seat.invitation.round, refusal=refusal)))
+
+    def blame(self, node: str, refusal: str, now_s: float) -> None:
+        """Refuse an update for a fault of its own, which the next one may well share."""
+        if seat := self.seat(node):
+            self._roster.refusals.count(node, seat.invitation.work or "train", refusal, now_s)
+        self.refuse(node, refusal)
+
+    def refuse_outstanding(self, refusal: str) -> None:
+        for node in sorted(self.outstanding):
+            self.refuse(node, refusal)
+
+    def greet(self) -> None:
+        """A working node sends nothing, so one that may have missed the order to stop is told again."""
+        for node, member in self._roster.members.items():
+            self._act(Send(node, Hello()))
+            if member.seat and member.seat.refusal == STOPPED:
+                self._act(Send(node, Receipt(round=member.seat.invitation.round, refusal=STOPPED)))
+
+    def settle(self, node: str, stored: bool = False, refusal: str = "") -> None:
+        if seat := self.seat(node):
+            self._roster.amend(node, seat=seat.changed(stored=stored, refusal=refusal))
+        self.outstanding.discard(node)
+        if refusal != LATE:  # an upload that is under way at the deadline goes on
+            self._forget_announcement(node)
+
+    def _forget_announcement(self, node: str) -> None:
+        if self.announced.pop(node, None):
+            self._act(Fetch(node, ()))

@@ -1,0 +1,108 @@
+"""Wraps the coordinator's machine, and keeps what nodes report of themselves. It is pure too, and decides nothing."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgpack
+
+from sunfed.protocol.events import Action, Event, Log, Received, Save, Send
+from sunfed.protocol.history import NODE_ROWS, Contribution, Round, Totals
+from sunfed.protocol.messages import Noted, Report
+from sunfed.records import Keyed
+from sunfed_coordinator.rounds.machine import Coordinator
+from sunfed_coordinator.state.node_reports import CONDITION, LARGEST, CoordinatorHealth, NodeReport
+from sunfed_coordinator.state.roster import MAX_NODES, Rows
+
+logger = logging.getLogger(__name__)
+
+KEPT_JOURNALS = 4
+OVERTAKEN_S = 120.0  # after this, a report from an earlier time means that the node's clock was set back
+
+TOTALS = "totals"
+
+
+class TelemetryReceiver:
+    """`log` adds a row under any name and time, to be committed with this event's `Save`s.
+
+    `gauges` gives the bytes received and sent since the service started, and what is wrong with its disk.
+    """
+
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        saved: Mapping[str, Any],
+        condition: CoordinatorHealth,
+        log: Callable[[str, float, Keyed], None],
+        gauges: Callable[[], tuple[int, int, str]],
+    ) -> None:
+        self._coordinator, self._condition, self._log, self._gauges = coordinator, condition, log, gauges
+        self.carried, self.serves = coordinator.carried, coordinator.serves
+        self.wake_at_s, self.blobs_in_use = coordinator.wake_at_s, coordinator.blobs_in_use
+        self._out: list[Action] = []
+        self._heard = Rows(NodeReport, saved, lambda save: self._out.append(save))
+        self._earlier = Totals.model_validate(saved.get(TOTALS, {}))
+
+    def handle(self, event: Event, now_s: float) -> list[Action]:
+        self._out = []
+        if isinstance(event, Received) and isinstance(event.message, Report):
+            self._hear(event.peer, event.message, now_s)
+            return self._out
+        actions = self._coordinator.handle(event, now_s)
+        for action in actions:
+            match action:
+                case Log(Contribution() as update):
+                    heard = self._heard.get(update.node, NodeReport())
+                    self._heard.put(update.node, heard.changed(sums=heard.sums.after(update)))
+                case Log(Round()):
+                    self._total()
+        self._note_condition()
+        return [*actions, *self._out]
+
+    def _hear(self, node: str, report: Report, now_s: float) -> None:
+        if node in self._coordinator.orders.revoked or (node not in self._heard and len(self._heard) >= MAX_NODES):
+            return
+        heard = self._heard.get(node, NodeReport())
+        journals, sums = dict(heard.journals), heard.sums
+        wanted = journals.pop(report.journal, report.first)
+        lost = heard.lost + max(0, report.first - wanted)
+        for age_s, kind, packed in report.rows[max(0, wanted - report.first) :]:
+            if row := _read(kind, packed):
+                self._log(node, now_s - age_s, row)
+                sums = sums.after(row)
+            else:
+                logger.warning("Left out a row of %s's history that cannot be read, of kind %r", node, kind)
+                lost += 1
+        journals[report.journal] = wanted = min(max(wanted, report.first + len(report.rows)), 1 << 48)
+        heard = heard.changed(journals=tuple(journals.items())[-KEPT_JOURNALS:], lost=lost, sums=sums)
+        if not heard.status or report.clock_s >= heard.clock_s or now_s - heard.at_s > OVERTAKEN_S:
+            heard = heard.changed(status=report.status, at_s=now_s, clock_s=report.clock_s)
+        self._heard.put(node, heard)
+        self._out.append(Send(node, Noted(journal=report.journal, next=wanted)))
+
+    def _total(self) -> None:
+        up, down, _ = self._gauges()
+        totals = Totals(
+            learning_energy_j=math.fsum(heard.sums.learning_j for heard in self._heard.values()),
+            bytes_up=self._earlier.bytes_up + up,
+            bytes_down=self._earlier.bytes_down + down,
+        )
+        self._out += [Log(totals), Save(TOTALS, totals)]
+
+    def _note_condition(self) -> None:
+        coordinator, old = self._coordinator, self._condition
+        failure = self._gauges()[2] or (f"its latest job failed: {job.reason}" if (job := coordinator.failure) else "")
+        now = coordinator.trial.method, coordinator.waiting_for, failure, coordinator.finished
+        if now != (old.method, old.waiting_for, old.failure, old.finished):
+            self._condition = old.changed(method=now[0], waiting_for=now[1], failure=failure, finished=now[3])
+            self._out.append(Save(CONDITION, self._condition))
+
+
+def _read(kind: str, packed: bytes) -> Keyed | None:
+    try:
+        row = NODE_ROWS[kind].model_validate(msgpack.unpackb(packed))
+    except (KeyError, ValueError, TypeError, msgpack.UnpackException):
+        return None
+    numbers = (value for value in vars(row).values() if isinstance(value, int | float))
+    return row if all(abs(number) <= LARGEST for number in numbers) else None

@@ -1,0 +1,53 @@
+"""Finds a coordinator's state on disk, and the model that it has adopted."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from sunfed.config.loader import read_toml
+from sunfed.errors import InputError
+from sunfed.protocol.jobs import ModelCard
+from sunfed.protocol.messages import COORDINATOR
+from sunfed.storage.blobs import Blobs
+from sunfed.storage.store import FILE_NAME, Store
+from sunfed_coordinator.state.fleet import FleetState
+
+if TYPE_CHECKING:
+    import numpy as np
+
+CONFIG_NAME = "coordinator.toml"
+
+
+class Adopted(NamedTuple):
+    card: ModelCard
+    model: "dict[str, np.ndarray]"
+    ranges: "np.ndarray | None"
+
+
+def state_folder(place: Path) -> Path:
+    """Accept a run's folder, a fleet's, a coordinator's file or its state_dir."""
+    config = place if place.is_file() else place / CONFIG_NAME
+    if config.is_file():
+        return config.parent / Path(str(read_toml(config).get("state_dir", "state"))).expanduser()
+    if not (place / FILE_NAME).is_file():
+        raise InputError(f"{place} holds no run. Give an emulated run's folder, or the one with {CONFIG_NAME}.")
+    return place
+
+
+def load_state(folder: Path) -> FleetState:
+    if not (folder / FILE_NAME).is_file():
+        return FleetState()
+    with closing(Store(folder, read_only=True)) as store:
+        return FleetState.model_validate(store.load(COORDINATOR).get("state", {}))
+
+
+def load_adopted(place: Path) -> Adopted:
+    from sunfed_coordinator.aggregation.publishing import read
+
+    folder = state_folder(place)
+    state = load_state(folder)
+    if not (state.created and state.progress and (adopted := state.progress.adopted) and adopted.round):
+        raise InputError(f"{place} has no trained model yet. Wait until a round has made one.")
+    blobs = Blobs(folder / "blobs")
+    model = {name: array for part in adopted.parts() for name, array in read(blobs, part.blob).items()}
+    return Adopted(state.created.card, model, read(blobs, adopted.ranges)["ranges"] if adopted.ranges else None)

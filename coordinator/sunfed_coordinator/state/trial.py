@@ -1,0 +1,53 @@
+"""The settings that decide how rounds run. A coordinator's file and a scenario both hold them."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from sunfed.config.methods import Recipe
+from sunfed.config.methods import SelectionSettings
+from sunfed.config.methods import WithMethod
+from sunfed.records import Record
+from sunfed.units import DAY_S
+from sunfed.units import HOUR_S
+
+
+class RoundSettings(Record):
+    # Offers stand for three hours, so a longer gathering would outlast them.
+    gather_s: float = Field(60, gt=0, le=2 * HOUR_S, description="Longest wait for nodes that are due to offer")
+    deadline_s: float = Field(6 * HOUR_S, gt=0, le=30 * DAY_S, description="Longest that a round stays open")
+    first_nodes: int = Field(5, ge=1, description="The first round waits for this many nodes, for `gather_s` at most")
+    max_samples: int = Field(1_000_000, ge=1, description="A node that claims more samples than this is refused")
+    keep_models: int = Field(10, ge=0, le=1000, description="Earlier adopted models that are kept to roll back to")
+
+
+class CourseSettings(Record):
+    """The coordinator's side of the staged course."""
+
+    validation_share: float = Field(0.1, gt=0, le=0.25, description="Of each node's new samples")
+    test_share: float = Field(0.1, ge=0, le=0.25, description="The same, if the coordinator has no test data")
+    head_steps: int = Field(20, ge=0, description="Steps of the head between validations; 0 leaves it in closed form")
+    train_steps: int = Field(4, ge=1, description="Rounds between validations of a model that is not pretrained")
+    patience: int = Field(3, ge=1, description="Validations without a gain after which a stage ends")
+    least_gain: float = Field(0.001, ge=0, le=1, description="A smaller rise in validation accuracy is no gain")
+    head_rate: float = Field(0.003, gt=0, le=1, description="AdamW's learning rate for the head")
+    server_momentum: float = Field(0.7, ge=0, lt=1, description="On the averaged update")
+    server_rate: float = Field(1.0, gt=0, le=10, description="Multiplies the averaged update")
+    min_gain: float = Field(0.01, ge=0, le=1, description="Least expected gain in accuracy that starts fine-tuning")
+    point_wh: float = Field(100, ge=0, description="Most fleet energy that fine-tuning may cost per expected point")
+
+
+class Trial(WithMethod):
+    seed: int = Field(0, ge=0, lt=1 << 32, description="Seeds every random choice")
+    rounds: int | None = Field(None, ge=1, description="Stop after this many rounds")
+    round: RoundSettings = RoundSettings()
+    selection: SelectionSettings = SelectionSettings()
+    recipe: Recipe = Recipe()
+    course: CourseSettings = CourseSettings()
+
+
+class Orders(Record):
+    version: Literal[1] = 1
+    mode: Literal["running", "paused", "stopped"] = "running"
+    revoked: tuple[str, ...] = ()
+    rollbacks: tuple[int, ...] = ()  # every round that was ever asked for; each is carried out once

@@ -1,0 +1,1 @@
+"""Settings that both ends share, and the code that reads them."""

@@ -1,0 +1,113 @@
+"""Labelled samples, and what a task must provide. No torch here, so that counting data stays cheap."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from sunfed.errors import InputError
+from sunfed.records import MAX_CLASSES
+
+Split = Literal["train", "test"]
+# A matrix of float32 features, or uint8 images (height, width, 3) whose sizes may differ.
+Inputs = np.ndarray | list[np.ndarray]
+
+UNREADABLE = 0  # in place of a key
+
+
+def key_of(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little") or 1
+
+
+class Dataset(ABC):
+    """A *row* is a sample's position; its label is a position in `classes`."""
+
+    def __init__(self, classes: Sequence[str], labels: np.ndarray) -> None:
+        self.classes = _checked(tuple(classes))
+        self.labels = labels
+        self._stamps = np.zeros(len(labels), np.uint64)
+
+    @abstractmethod
+    def read(self, rows: np.ndarray, image_px: int | None) -> tuple[np.ndarray, Inputs]:
+        """Return the rows that could be read, and their inputs."""
+
+    def usable(self, rows: np.ndarray) -> np.ndarray:
+        """Return the rows that pass a check much cheaper than reading them."""
+        return rows
+
+    def stamps(self, rows: np.ndarray) -> np.ndarray:
+        """Return a number for each sample that changes when the sample may have."""
+        self._stamp(rows[self._stamps[rows] == UNREADABLE])
+        return self._stamps[rows]
+
+    def identify(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each sample's key, which depends on its content alone, and the time that it was taken, or NaN."""
+        return self.stamps(rows), np.full(len(rows), np.nan)
+
+    def describe(self, row: int) -> str:
+        return f"sample {row}"
+
+    def _stamp(self, rows: np.ndarray) -> None:
+        for start in range(0, len(rows), 256):
+            read, inputs = self.read(rows[start : start + 256], None)
+            self._stamps[read] = np.array([key_of(sample.tobytes()) for sample in inputs], np.uint64)
+
+    def targets(self, model_classes: Sequence[str], rows: np.ndarray) -> np.ndarray:
+        """Return each sample's row in a model's head, matched by name, or -1 where the model lacks its class."""
+        position = {name: index for index, name in enumerate(model_classes)}
+        return np.array([position.get(name, -1) for name in self.classes], np.int64)[self.labels[rows]]
+
+
+class Arrays(Dataset):
+    def __init__(self, classes: Sequence[str], labels: np.ndarray, inputs: np.ndarray) -> None:
+        super().__init__(classes, labels)
+        self.inputs = inputs
+
+    def read(self, rows: np.ndarray, image_px: int | None) -> tuple[np.ndarray, Inputs]:
+        return rows, self.inputs[rows]
+
+
+class Architecture(NamedTuple):
+    """The model that a task starts from."""
+
+    architecture: str
+    arguments: str = "{}"
+    image_px: int | None = None
+
+
+class Task(ABC):
+    design: Architecture
+
+    @abstractmethod
+    def load(self, split: Split) -> Dataset:
+        """Raises InputError if the split is absent."""
+
+    def has(self, split: Split) -> bool:
+        return True
+
+
+def _checked(classes: tuple[str, ...]) -> tuple[str, ...]:
+    """Classes travel by name, so a name that cannot would fail only after the work is done."""
+    if len(classes) > MAX_CLASSES:
+        raise InputError(f"task.data has {len(classes)} classes, and the most is {MAX_CLASSES}. Merge or remove some")
+    for name, count in Counter(classes).items():
+        if count > 1:
+            raise InputError(f"task.data has {count} classes named {name!r}. Give each its own name, or merge them")
+        if not 0 < len(name) < 256 or name != name.encode(errors="replace").decode():
+            raise InputError(f"task.data has a class named {name!r}. Rename it, in 1 to 255 characters of UTF-8")
+    return classes
+
+
+def first_of_each_class(labels: np.ndarray, count: int | None) -> np.ndarray:
+    return np.flatnonzero(ranks_in_class(labels) < (count or len(labels)))
+
+
+def ranks_in_class(labels: np.ndarray) -> np.ndarray:
+    """Return how many earlier samples share each sample's label."""
+    order = np.argsort(labels, kind="stable")
+    ranks = np.empty_like(order)
+    ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return ranks

@@ -1,0 +1,153 @@
+"""Image folders, read from disk a batch at a time."""
+
+import calendar
+import contextlib
+import io
+import logging
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from sunfed.config.task import IMAGE_SUFFIXES, NO_DATA
+from sunfed.data.dataset import UNREADABLE, Dataset, Inputs, key_of
+from sunfed.errors import InputError
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+CACHE_BYTES = 64 << 20
+
+
+def class_folders(split: Path) -> list[Path]:
+    try:
+        paths = sorted(path for path in split.iterdir() if _is_visible(path.name)) if split.is_dir() else []
+        for link in (path for path in paths if path.is_symlink() and not path.suffix):
+            link.stat()  # it may lead to a disk that is not mounted
+        return [path for path in paths if path.is_dir()]
+    except OSError as error:
+        raise _unlisted(error) from error
+
+
+def decode(path: str, image_px: int | None) -> np.ndarray:
+    """Return upright RGB. Large images shrink to `image_px` here; small ones grow later, as a batch of tensors."""
+    with Image.open(path) as file:
+        if image_px:
+            file.draft(None, (image_px, image_px))  # JPEG can decode at a fraction of its size
+        ImageOps.exif_transpose(file, in_place=True)
+        image: Image.Image = file
+        if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255
+            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        elif image.mode == "P":  # a palette's transparency converts only by way of RGBA
+            image = image.convert("RGBA")
+        image = image.convert("RGB")
+        if image_px and max(image.size) > image_px:
+            image = image.resize((image_px, image_px), Image.Resampling.BILINEAR)
+        return np.asarray(image)
+
+
+class ImageReader:
+    """Names each unreadable file once, however often its folder is listed."""
+
+    def __init__(self) -> None:
+        self.named: set[str] = set()
+
+    def attempt(self, path: str, read: Callable[[str], T]) -> T | None:
+        try:
+            return read(path)
+        except Exception as error:  # Pillow's decoders raise many unrelated types on damaged files
+            if path not in self.named:
+                self.named.add(path)
+                log.warning("Skipping %s: it cannot be read as an image (%s). Replace or delete it", path, error)
+            return None
+
+
+class ImageFolder(Dataset):
+    def __init__(self, split: Path, reader: ImageReader) -> None:
+        files = {folder.name: found for folder in class_folders(split) if (found := _image_files(folder))}
+        if not files:
+            raise InputError(
+                f"task.data: there are no images in {split}. Put them in one folder for each class, "
+                f"such as {split / 'fox'}, as {', '.join(IMAGE_SUFFIXES)} files"
+            )
+        counts = [len(found) for found in files.values()]
+        super().__init__(list(files), np.repeat(np.arange(len(files), dtype=np.int64), counts))
+        self.paths = [path for found in files.values() for path in found]
+        self.reader = reader
+        self._cache: dict[tuple[int, int | None], np.ndarray | None] = {}
+        self._cached_bytes = 0
+
+    def usable(self, rows: np.ndarray) -> np.ndarray:
+        return rows[np.array([bool(self.reader.attempt(self.paths[row], _size_in_header)) for row in rows], bool)]
+
+    def read(self, rows: np.ndarray, image_px: int | None) -> tuple[np.ndarray, Inputs]:
+        images = {row: image for row in rows.tolist() if (image := self._image(row, image_px)) is not None}
+        return np.array(list(images), np.int64), list(images.values())
+
+    def identify(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        found = [self.reader.attempt(self.paths[row], _identity) or (UNREADABLE, np.nan) for row in rows.tolist()]
+        return np.array([key for key, _ in found], np.uint64), np.array([time_s for _, time_s in found])
+
+    def describe(self, row: int) -> str:
+        return self.paths[row]
+
+    def _stamp(self, rows: np.ndarray) -> None:
+        for row in rows.tolist():
+            if status := self.reader.attempt(self.paths[row], os.stat):
+                marks = f" {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode()
+                self._stamps[row] = key_of(os.fsencode(self.paths[row]) + marks)
+
+    def _image(self, row: int, image_px: int | None) -> np.ndarray | None:
+        if (row, image_px) in self._cache:
+            return self._cache[row, image_px]
+        image = self.reader.attempt(self.paths[row], lambda path: decode(path, image_px))
+        size_bytes = 0 if image is None else image.nbytes
+        # Nothing is evicted: every pass visits every image, so replacing entries would gain no hits.
+        if self._cached_bytes + size_bytes <= CACHE_BYTES:
+            self._cache[row, image_px] = image
+            self._cached_bytes += size_bytes
+        return image
+
+
+def _image_files(folder: Path) -> list[str]:
+    found: list[str] = []
+    for parent, children, names in os.walk(folder, onerror=_refuse_unless_deleted):
+        children[:] = filter(_is_visible, children)
+        visible = filter(_is_visible, names)
+        found += [f"{parent}{os.sep}{name}" for name in visible if name.lower().endswith(IMAGE_SUFFIXES)]
+    return sorted(found)
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name != "lost+found"  # at the top of a disk, and closed to all but root
+
+
+def _refuse_unless_deleted(error: OSError) -> None:
+    """Skipping a folder would take its images out of the fleet's statistics."""
+    if not isinstance(error, FileNotFoundError):
+        raise _unlisted(error) from error
+
+
+def _unlisted(error: OSError) -> InputError:
+    return InputError(f"{NO_DATA}: {error.filename}: {error.strerror}. Check its disk, and that this user may read it")
+
+
+def _identity(path: str) -> tuple[int, float]:
+    """The camera's time survives copying, and the file's own does not, so it comes first."""
+    with open(path, "rb") as file:  # noqa: PTH123
+        content, time_s = file.read(), os.fstat(file.fileno()).st_mtime
+    with Image.open(io.BytesIO(content)) as image, contextlib.suppress(KeyError, ValueError, TypeError):
+        if "exif" in image.info:  # without it, asking would decode a whole PNG
+            exif = image.getexif()
+            taken = exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.DateTimeOriginal) or exif[ExifTags.Base.DateTime]
+            time_s = calendar.timegm(time.strptime(taken, "%Y:%m:%d %H:%M:%S"))
+    return key_of(content), time_s
+
+
+def _size_in_header(path: str) -> tuple[int, int]:
+    with Image.open(path) as image:
+        return image.size

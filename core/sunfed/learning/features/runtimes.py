@@ -1,0 +1,173 @@
+"""The ways to run one frozen backbone, and the choice between them."""
+
+import logging
+import time
+from collections.abc import Callable
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from sunfed.config.task import ComputeSettings
+from sunfed.data.dataset import Arrays
+from sunfed.errors import InputError
+from sunfed.protocol.jobs import ModelCard
+from sunfed.runtime.arrays import Forward, disagreement
+from sunfed.runtime.inputs import InputSpec
+from sunfed.runtime.sessions import Session
+from sunfed.storage.blobs import write_atomically
+from sunfed.tensors import head
+from sunfed.tensors.codec import CLASSES, Tensors, pack_names
+
+if TYPE_CHECKING:
+    from sunfed.learning.torch_backend.compute import Mode
+    from sunfed.learning.torch_backend.engine import Engine
+    from sunfed.learning.torch_backend.models import Network
+
+log = logging.getLogger(__name__)
+
+FLOAT, INT8, DYNAMIC, TORCH, TENSORRT = "onnx-float", "onnx-int8", "onnx-int8-dynamic", "torch", "tensorrt"
+
+SMALL_MACS = 20_000_000  # below this, reading a sample costs as much as the network does
+CALIBRATION_PROBES, CHECK_PROBES, TIMED_SAMPLES = 16, 8, 8
+# At this disagreement with float32, rounding has added 4% to the features' variance.
+TOLERANCE = 0.2
+# Small pictures enlarged beyond this are so smooth that a convolution takes their rounding for texture. That shifts
+# every feature, and a head learns the shift as the class where some nodes run in INT8 and others do not.
+MAX_INT8_PX = 128
+WORTHWHILE = 0.8  # a less exact or heavier way must take at most this share of the time
+
+
+class Runtimes:
+    """Builds each way at most once. What is costly to build stays in `folder`, and opens again without torch."""
+
+    def __init__(
+        self,
+        card: ModelCard,
+        backbone: Callable[[], Tensors],
+        engine: Callable[[], "Engine"],
+        settings: ComputeSettings,
+        folder: Path,
+    ) -> None:
+        self.card, self.backbone, self.engine, self.settings, self.folder = card, backbone, engine, settings, folder
+        self._opened: dict[str, Forward] = {}
+
+    @cached_property
+    def input_spec(self) -> InputSpec:
+        return InputSpec(self._network[0].sample_shape, self.card.mean, self.card.std)
+
+    def float_model(self) -> bytes:
+        """Raises InputError if ONNX cannot express this backbone."""
+        return self._file(FLOAT).read_bytes()
+
+    def open(self, way: str) -> Forward:
+        if way not in self._opened:
+            self._opened[way] = self._open(way)
+        return self._opened[way]
+
+    def choose(self, examples: np.ndarray | None, times_s: dict[str, float]) -> str:
+        """Return the fastest way that agrees with float32, and add to `times_s` what had to be measured."""
+        precision = self.settings.precision
+        if precision in ("bfloat16", "float16"):
+            return TORCH
+        try:
+            self._file(FLOAT)
+        except InputError as fault:
+            log.warning("Features come from torch, because %s", fault)
+            return TORCH
+        if self.card.sizes[0].macs < SMALL_MACS:
+            return FLOAT
+        if precision == "float32":
+            return TORCH if self._network[1].device == "cuda" else FLOAT
+        samples = self.input_spec.probes(CHECK_PROBES, seed=1)
+        if examples is not None and self.card.image_px:
+            samples = np.concatenate([samples, examples])
+        expected = self.open(FLOAT)(samples)
+        best = FLOAT
+        for way in (FLOAT, *self._rivals()):
+            try:
+                if way not in times_s:
+                    times_s[way] = self._time_s(way, samples)
+                if times_s[way] < WORTHWHILE * times_s[best]:
+                    error = disagreement(self.open(way)(samples), expected)
+                    log.debug("%s takes %.2g s a sample, and differs from float32 by %.3f", way, times_s[way], error)
+                    if error > TOLERANCE:
+                        raise RuntimeError(f"its features differ from float32 by {error:.0%} of their spread")
+                    best = way
+            except Exception as fault:  # each runtime has its own errors, and float32 can stand in for them all
+                log.log(logging.WARNING if way == TENSORRT else logging.INFO, "Not using %s: %s", way, fault)
+                if way == FLOAT:
+                    raise
+        return best
+
+    def _rivals(self) -> list[str]:
+        mode = self._network[1]
+        if not self.card.image_px:  # other inputs may be in any units, so probes cannot vouch for fewer bits
+            return [TORCH] if mode.device == "cuda" else []
+        if mode.device == "cuda":
+            return [TORCH, TENSORRT] if find_spec("tensorrt") else [TORCH]
+        from sunfed.runtime import int8
+        from sunfed.runtime.graph import Graph
+
+        linear = any(node.op_type == "MatMul" for node in int8.layers(Graph(self.float_model())))
+        rounded = [DYNAMIC] if linear else [INT8] * (self.card.image_px <= MAX_INT8_PX)
+        return rounded + [TORCH] * (mode.precision != "float32")  # last, since each process must then import torch
+
+    def _time_s(self, way: str, samples: np.ndarray) -> float:
+        on_gpu = self._network[1].device == "cuda"
+        clock_s = time.perf_counter if on_gpu else time.process_time
+        forward, batch = self.open(way), samples if on_gpu else samples[:TIMED_SAMPLES]
+        times_s = []
+        for _ in range(3):  # the first warms up
+            start_s = clock_s()
+            forward(batch)
+            times_s.append(clock_s() - start_s)
+        return min(times_s) / len(batch)
+
+    def _open(self, way: str) -> Forward:
+        if way == TORCH:
+            from sunfed.learning.torch_backend.inference import Predictor
+
+            return Predictor(*self._network).features
+        if way == TENSORRT:
+            from sunfed.learning.features.tensor_rt import Runner
+
+            return Runner(self._file(way).read_bytes())
+        return Session(str(self._file(way)), self.settings.threads, singly=way == DYNAMIC)
+
+    def _file(self, way: str) -> Path:
+        path = self.folder / way
+        if not path.exists():
+            write_atomically(path, self._build(way))
+        return path
+
+    def _build(self, way: str) -> bytes:
+        if way == FLOAT:
+            from sunfed.learning.torch_backend.to_onnx import export_backbone
+
+            return export_backbone(self._network[0], self.settings.threads)
+        if way == TENSORRT:
+            from sunfed.learning.features.tensor_rt import build
+
+            log.info("Building a TensorRT engine for this backbone, which can take minutes")
+            return build(self.float_model(), self.input_spec.shape, self.folder.parent / "tensorrt-timings")
+        from sunfed.runtime import int8
+
+        if way == DYNAMIC:
+            return int8.dynamic(self.float_model())
+        probes = self.input_spec.probes(CALIBRATION_PROBES, seed=0)
+        return int8.without_data(self.float_model(), probes, self.settings.threads)
+
+    @cached_property
+    def _network(self) -> tuple["Network", "Mode"]:
+        return load_backbone(self.engine(), self.card, self.backbone())
+
+
+def load_backbone(engine: "Engine", card: ModelCard, backbone: Tensors) -> tuple["Network", "Mode"]:
+    """Return a network with a blank head. It is the engine's own, and lasts until the engine's next job."""
+    blank = {head.WEIGHT: np.zeros((1, card.features), np.float32), head.BIAS: np.zeros(1, np.float32)}
+    nothing = Arrays((), np.empty(0, np.int64), np.empty(0))
+    network, loader = engine.load(card, backbone | blank | {CLASSES: pack_names(["blank"])}, nothing)
+    return network, loader.mode

@@ -1,0 +1,57 @@
+"""One backbone's features for a set of samples: from the cache where it has them, else computed and cached."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from sunfed.data.sample_index import Samples, find
+from sunfed.learning.features.cache import FeatureCache, widen
+from sunfed.learning.schedule import Stop
+
+SLAB = 1024  # samples at a time: all that a power cut can cost, and all that is in memory
+LARGEST = float(np.finfo(np.float16).max)
+
+# From rows, to batches of the rows that could be read and their features.
+Extract = Callable[[np.ndarray], Iterator[tuple[np.ndarray, np.ndarray]]]
+
+
+class FeatureSource:
+    def __init__(self, extract: Extract, cache: FeatureCache | None) -> None:
+        self._extract, self.cache = extract, cache
+        self.stopped = False
+        self.computed = 0
+        self.unreadable = np.zeros(0, np.uint64)  # keys
+
+    def is_cached(self, keys: np.ndarray) -> np.ndarray:
+        return self.cache.has(keys) if self.cache else np.zeros(len(keys), bool)
+
+    def slabs(self, samples: Samples, stop: Stop | None = None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield positions in `samples`, and their features. Cached or not, a sample gives the same values."""
+        cached = self.is_cached(samples.keys)
+        known, unknown = np.flatnonzero(cached), np.flatnonzero(~cached)
+        for start in range(0, len(known), SLAB):
+            assert self.cache
+            yield (at := known[start : start + SLAB]), self.cache.read(samples.keys[at])
+        for start in range(0, len(unknown), SLAB):
+            asked, batches = unknown[start : start + SLAB], []
+            for batch in self._extract(samples.rows[asked]):
+                batches.append(batch)
+                self.computed += len(batch[0])
+                done = start + sum(len(rows) for rows, _ in batches)
+                if stop and done < len(unknown) and stop(done / len(unknown)):
+                    self.stopped = True
+                    break
+            read, got = asked, np.concatenate([asked[:0], *(rows for rows, _ in batches)])
+            if len(got) < len(asked):
+                read = asked[find(samples.rows[asked], got)]
+                if not self.stopped:
+                    self.unreadable = np.concatenate([self.unreadable, samples.keys[np.setdiff1d(asked, read)]])
+            if batches:
+                features = np.concatenate([values for _, values in batches])
+                if self.cache:
+                    narrow = features.clip(-LARGEST, LARGEST).astype(np.float16)
+                    self.cache.add(samples.keys[read], narrow)
+                    features = widen(narrow)
+                yield read, features
+            if self.stopped:
+                return

@@ -1,0 +1,110 @@
+"""What a trainer's jobs share: the task's data, decoded blobs, and the engines, each made when first needed."""
+
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from sunfed.config.task import Shard, WorkerConfig
+from sunfed.data.dataset import Dataset, Split, Task, first_of_each_class
+from sunfed.data.partition import partition
+from sunfed.data.sample_index import SampleIndex, Samples
+from sunfed.data.tasks import open_task
+from sunfed.learning.features.cache import FeatureCache
+from sunfed.learning.features.source import FeatureSource
+from sunfed.protocol.jobs import Held, ModelCard
+from sunfed.records import Blob
+from sunfed.storage.blobs import Blobs
+from sunfed.tensors import codec, head
+from sunfed.tensors.codec import CLASSES, Tensors
+
+if TYPE_CHECKING:
+    from sunfed.learning.features.extractor import Extractor
+    from sunfed.learning.torch_backend.engine import Engine
+
+
+class JobContext:
+    def __init__(self, worker_config: WorkerConfig, blobs: Blobs, shared: "JobContext | None" = None) -> None:
+        """Emulated nodes with data of their own borrow a `lender`'s engines, which are too large for one each."""
+        self.shared = shared
+        self.worker_config, self.blobs, self.folder = worker_config, blobs, Path(worker_config.folder)
+        self.model = lru_cache(maxsize=3)(self.read)  # the nodes of a round all start from the same ones
+        self._datasets: dict[Split, Dataset] = {}
+        self._shards: dict[int, list[np.ndarray]] = {}  # by fleet size
+        self._samples: dict[Shard | None, tuple[str | None, Samples]] = {}
+
+    @cached_property
+    def task(self) -> Task:
+        return open_task(self.worker_config)
+
+    @cached_property
+    def engine(self) -> "Engine":
+        from sunfed.learning.torch_backend.engine import Engine
+
+        return self.shared.engine if self.shared else Engine(self.worker_config.compute, self.folder)
+
+    @cached_property
+    def extractor(self) -> "Extractor":
+        from sunfed.learning.features.extractor import Extractor
+
+        return (
+            self.shared.extractor
+            if self.shared
+            else Extractor(lambda: self.engine, self.worker_config.compute, self.folder)
+        )
+
+    def dataset(self, split: Split) -> Dataset:
+        if split not in self._datasets:
+            self._datasets[split] = self.task.load(split)
+        return self._datasets[split]
+
+    def list_again(self) -> None:
+        for known in (self._datasets, self._shards, self._samples):
+            known.clear()
+
+    def rows(self, shard: Shard | None) -> np.ndarray:
+        if shard is not None and shard.of in self._shards:
+            return self._shards[shard.of][shard.index]
+        settings, labels = self.worker_config.task, self.dataset("train").labels
+        rows = first_of_each_class(labels, settings.per_class)
+        if shard is None:
+            return rows
+        self._shards[shard.of] = [
+            rows[at] for at in partition(labels[rows], shard.of, settings, self.worker_config.seed)
+        ]
+        return self._shards[shard.of][shard.index]
+
+    def ledger(self, digest: str | None) -> SampleIndex:
+        return SampleIndex(**self.read(digest)) if digest else SampleIndex()
+
+    def samples(self, shard: Shard | None, index: str | None) -> Samples:
+        if shard not in self._samples or self._samples[shard][0] != index:
+            self._samples[shard] = index, self.ledger(index).samples(self.dataset("train"), self.rows(shard))
+        return self._samples[shard][1]
+
+    def cache_root(self, shard: Shard | None, split: Split = "train") -> Path:
+        return self.folder / "features" / f"{split}-{shard.index if shard else 0}"
+
+    def cache(self, shard: Shard | None, generation: str, width: int, split: Split = "train") -> FeatureCache:
+        return FeatureCache(self.cache_root(shard, split), generation, width, self.worker_config.compute.cache_mb * 1e6)
+
+    def backbone(self, held: Held) -> Tensors:
+        return {
+            name: array for name, array in self.model(held.blob).items() if not name.startswith((head.PREFIX, CLASSES))
+        }
+
+    def features(self, card: ModelCard, held: Held, shard: Shard | None, split: Split = "train") -> FeatureSource:
+        """Only a generation's features last long enough to be worth caching."""
+        extract = partial(self.extractor.features, card, held.model, partial(self.backbone, held), self.dataset(split))
+        return FeatureSource(extract, self.cache(shard, held.model, card.features, split) if card.split_head else None)
+
+    def read(self, digest: str) -> Tensors:
+        return codec.decode(self.blobs.read(digest))
+
+    def write(self, arrays: Tensors) -> Blob:
+        return self.blobs.put(codec.encode(arrays))
+
+    def keep(self, arrays: Tensors) -> Blob:
+        """Write what never leaves this machine."""
+        return self.blobs.put(codec.encode(arrays, compress=False))

@@ -1,0 +1,1 @@
+"""Training that is too small to be worth starting torch."""

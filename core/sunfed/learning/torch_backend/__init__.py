@@ -1,0 +1,1 @@
+"""Building, training and exporting models in torch."""

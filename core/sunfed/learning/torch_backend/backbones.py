@@ -1,0 +1,156 @@
+"""Image backbones from timm, and features pooled from several of their layers."""
+
+from functools import partial
+from typing import Annotated, Any, Literal
+
+import timm
+import torch
+from pydantic import AfterValidator, Field, StrictBool, StrictFloat, StrictInt, ValidationError
+from torch import nn
+from torch.nn import functional
+
+from sunfed.data.dataset import Architecture
+from sunfed.errors import PeerError
+from sunfed.records import Record
+
+MAX_TAPPED_FEATURES = 3072  # a node's statistics grow with the square of this
+
+Number = StrictBool | StrictInt | StrictFloat | None
+WordKey = Literal["act_layer", "norm_layer", "global_pool", "pad_type", "stem_type"]
+Tap = tuple[str, Literal[1, 2]]  # a layer, and the side of the grid that its output is pooled to
+
+
+def _of_the_architecture(key: str) -> str:
+    if key.startswith(("checkpoint", "pretrained", "cache")):
+        raise ValueError("it tells timm where to load from")
+    return key
+
+
+class Arguments(Record):
+    """What a card says about a timm model. Constructors take paths too, so text reaches only keys known to be safe."""
+
+    numbers: dict[Annotated[str, AfterValidator(_of_the_architecture)], Number | tuple[Number, ...]] = {}
+    words: dict[WordKey, Annotated[str, Field(pattern=r"^\w*$")]] = {}
+    taps: tuple[Tap, ...] = ()
+    tokens: bool = False
+
+
+class Tapped(nn.Module):
+    """Earlier layers' pooled outputs beside the last one's. They are less particular to the pretraining's classes."""
+
+    def __init__(self, body: nn.Module, taps: tuple[Tap, ...]) -> None:
+        super().__init__()
+        self.body, self.taps = body, taps
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return torch.cat([part.flatten(1) for part in self.parts(images)], dim=1)
+
+    def parts(self, images: torch.Tensor) -> list[torch.Tensor]:
+        pooled: list[torch.Tensor] = []
+
+        def pool(side: int, _layer: nn.Module, _inputs: object, output: torch.Tensor) -> None:
+            pooled.append(_pool(output, side))
+
+        hooks = [self.body.get_submodule(name).register_forward_hook(partial(pool, side)) for name, side in self.taps]
+        try:
+            last = self.body(images)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        return [*pooled, last]
+
+
+class Tokens(nn.Module):
+    """A vision transformer's class token beside the mean of its patch tokens."""
+
+    def __init__(self, body: nn.Module) -> None:
+        super().__init__()
+        self.body: Any = body
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        tokens = self.body.forward_features(images)
+        return torch.cat([tokens[:, 0], tokens[:, self.body.num_prefix_tokens :].mean(dim=1)], dim=1)
+
+
+def _pool(maps: torch.Tensor, side: int) -> torch.Tensor:
+    if side == 1:
+        return maps.mean(dim=(2, 3))
+    # The same windows as adaptive pooling, which ONNX lacks for maps of odd size.
+    size = int(maps.shape[2])
+    return functional.avg_pool2d(maps, (size + 1) // 2, size // 2)
+
+
+def in_registry(name: str) -> bool:
+    """Only these names reach timm, which would take others for a path or a hub address."""
+    return name in timm.list_models() or name in timm.list_models(include_tags=True)
+
+
+def make(design: Architecture, **source: Any) -> nn.Module:
+    """Build a backbone. Its weights are random unless `source` holds timm's arguments for loading them."""
+    try:
+        arguments = Arguments.model_validate_json(design.arguments)
+    except ValidationError as error:
+        raise PeerError(f"{design.arguments!r} does not describe a timm model") from error
+    if not in_registry(design.architecture) or design.image_px is None:
+        raise PeerError(f"{design} is not a model in the registry of timm {timm.__version__}")
+    fixed_size = getattr(timm.get_pretrained_cfg(design.architecture), "fixed_input_size", False)
+    ours = {"pretrained": False, "num_classes": 0, "img_size": design.image_px if fixed_size else None} | source
+    given: dict[Any, Any] = {**arguments.numbers, **arguments.words, **ours}
+    try:
+        return wrap(timm.create_model(design.architecture, **given), arguments)  # it drops arguments that are None
+    except (TypeError, ValueError, AssertionError) as error:
+        raise PeerError(f"timm {timm.__version__} cannot build {design}: {error}") from error
+
+
+def wrap(body: nn.Module, arguments: Arguments) -> nn.Module:
+    if missing := {name for name, _ in arguments.taps} - dict(body.named_modules()).keys():
+        raise PeerError(f"the model has no layer {min(missing)!r} in timm {timm.__version__}")
+    if arguments.tokens:
+        return Tokens(body)
+    return Tapped(body, arguments.taps) if arguments.taps else body
+
+
+def stage_names(body: nn.Module) -> list[str]:
+    """Name the layer that ends each stage, from the input on."""
+    layers = dict(body.named_modules())
+    return [stage["module"] for stage in getattr(body, "feature_info", ()) if stage["module"] in layers]
+
+
+@torch.no_grad()
+def choose_taps(body: Any, example: torch.Tensor, arguments: Arguments) -> Arguments:
+    """Add the richest features that fit, or else keep the pooled last layer alone."""
+    room = MAX_TAPPED_FEATURES - body.eval()(example).shape[1]
+    if getattr(body, "cls_token", None) is not None and getattr(body, "num_prefix_tokens", 0) > 0:
+        tokens = body.forward_features(example)
+        return arguments.changed(tokens=tokens.ndim == 3 and 2 * tokens.shape[2] <= MAX_TAPPED_FEATURES)
+    stages = stage_names(body)
+    if len(stages) < 2 or getattr(body, "output_fmt", "NCHW") != "NCHW":
+        return arguments
+    earlier = stages[-2]
+    block = [(name, 1) for name in _blocks(body, stages[-1])[-2:-1]]
+    shapes = _output_shapes(body, [earlier, *(name for name, _ in block)], example)
+    for taps in ([(earlier, 2), *block], [(earlier, 1), *block], [(earlier, 1)]):
+        are_maps = all(len(shapes[name]) == 4 and shapes[name][2] == shapes[name][3] >= side for name, side in taps)
+        if are_maps and sum(shapes[name][1] * side**2 for name, side in taps) <= room:
+            return arguments.changed(taps=tuple(taps))
+    return arguments
+
+
+def _blocks(body: nn.Module, stage: str) -> list[str]:
+    for name in (stage, f"{stage}.blocks"):
+        if isinstance(layer := dict(body.named_modules()).get(name), nn.Sequential):
+            return [f"{name}.{child}" for child, _ in layer.named_children()]
+    return []
+
+
+def _output_shapes(body: nn.Module, names: list[str], example: torch.Tensor) -> dict[str, tuple[int, ...]]:
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(names, ())
+
+    def note(name: str, _layer: nn.Module, _inputs: object, output: object) -> None:
+        shapes[name] = getattr(output, "shape", ())
+
+    hooks = [body.get_submodule(name).register_forward_hook(partial(note, name)) for name in names]
+    body(example)
+    for hook in hooks:
+        hook.remove()
+    return shapes

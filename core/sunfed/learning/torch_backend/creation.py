@@ -1,0 +1,102 @@
+"""The first model of a fleet that learns in torch, and the card that describes it."""
+
+import logging
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from sunfed.config.methods import Recipe
+from sunfed.data import custom_task
+from sunfed.data.dataset import Architecture
+from sunfed.errors import InputError
+from sunfed.learning.torch_backend.freezing import depths, freeze
+from sunfed.learning.torch_backend.models import Network, build_own, count_macs
+from sunfed.protocol.jobs import MAX_FEATURES, ModelCard, Size
+from sunfed.records import seed_for
+from sunfed.tensors import head
+from sunfed.tensors.codec import CLASSES, Tensors, pack_names
+
+log = logging.getLogger(__name__)
+
+
+def create(
+    task: str, design: Architecture, classes: Sequence[str], recipe: Recipe, seed: int
+) -> tuple[ModelCard, Tensors]:
+    torch.manual_seed(seed_for("create", seed))
+    rows = max(len(classes), 1)  # a network without outputs cannot be traced
+    pretrained = design.architecture != custom_task.OWN or custom_task.opened(design)[0].pretrained is not None
+    staged = pretrained and recipe.course == "staged"
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+    if design.architecture == custom_task.OWN:
+        network = build_own(design, rows, pretrained)
+    else:
+        from sunfed.learning.torch_backend.pretrained import load
+
+        design, backbone, mean, std = load(design.architecture, design.image_px, taps=staged)
+        network = Network(backbone, (3, design.image_px or 0, design.image_px or 0), rows)
+    if (features := network.head.in_features) > MAX_FEATURES:
+        raise InputError(
+            f"the model of task.name = {task!r} ({design.architecture}) gives {features} features, and the most is "
+            f"{MAX_FEATURES}. Choose a narrower model, or pool its output"
+        )
+    if pretrained:
+        _prepare(network)
+    model = network.arrays()
+    card = ModelCard(
+        task=task,
+        **design._asdict(),
+        mean=mean,
+        std=std,
+        pretrained=pretrained,
+        taps=staged,
+        features=features,
+        sizes=tuple(_sizes(network.requires_grad_(), recipe, staged)),
+    )
+    linear = {name: model[name][: len(classes)] for name in (head.WEIGHT, head.BIAS)}
+    return card, model | linear | {CLASSES: pack_names(classes)}
+
+
+def _prepare(network: Network) -> None:
+    # Zero low bytes compress to nothing. Buffers stay exact: a small variance would round to zero.
+    for weight in network.backbone.parameters():
+        rounded = weight.data.half().float()
+        weight.data = torch.where(rounded.isfinite(), rounded, weight.data)
+    # Rows added later for new classes are zero too, so it does not matter when a class becomes known.
+    for weight in network.head.parameters():
+        torch.nn.init.zeros_(weight)
+
+
+def _sizes(network: Network, recipe: Recipe, staged: bool) -> Iterator[Size]:
+    ratios = sorted(set(recipe.prune) - {0.0})
+    for depth in depths(network) if staged else [0]:
+        if staged:
+            freeze(network, depth)
+        yield (whole := _size(network, 0.0, depth, staged))
+        for ratio in ratios:
+            from sunfed.learning.torch_backend.pruning import prune
+
+            try:
+                size = _size(prune(network, ratio)[0], ratio, depth, staged)
+            except Exception as error:  # only trying shows whether an architecture survives losing channels
+                log.info("recipe.prune = %s is left out: this model cannot be pruned so (%s)", ratio, error)
+                if isinstance(error, NotImplementedError):  # then no other depth need be tried
+                    ratios = [other for other in ratios if other != ratio]
+                continue
+            if size.macs < whole.macs:
+                yield size
+
+
+def _size(network: Network, ratio: float, depth: int, staged: bool) -> Size:
+    macs = count_macs(network)
+    frozen = [layer for layer in macs if layer is not network.head and not next(layer.parameters()).requires_grad]
+    sent = (
+        (weight for weight in network.parameters() if weight.requires_grad) if staged else network.state_dict().values()
+    )
+    return Size(
+        prune=ratio,
+        frozen=depth,
+        macs=sum(macs.values()),
+        frozen_macs=sum(macs[layer] for layer in frozen),
+        values=sum(tensor.numel() for tensor in sent),
+    )

@@ -1,0 +1,116 @@
+"""The torch side of a trainer: it keeps one network built, and trains or evaluates it."""
+
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from sunfed.config.task import ComputeSettings
+from sunfed.data import custom_task
+from sunfed.data.dataset import Architecture, Dataset
+from sunfed.errors import InputError
+from sunfed.learning.accuracy import score
+from sunfed.learning.objective import diverged
+from sunfed.learning.schedule import Outcome, Stop, labelled, model_classes
+from sunfed.learning.torch_backend.batches import BatchLoader
+from sunfed.learning.torch_backend.checkpoints import Checkpoint
+from sunfed.learning.torch_backend.compute import Compute, Mode
+from sunfed.learning.torch_backend.freezing import freeze
+from sunfed.learning.torch_backend.inference import Predictor, predict
+from sunfed.learning.torch_backend.models import Network, as_numpy, build
+from sunfed.learning.torch_backend.training import LocalTraining, Teacher, fine_tunes
+from sunfed.protocol.jobs import Evaluated, ModelCard, Train
+from sunfed.records import seed_for
+from sunfed.tensors.codec import Tensors
+from sunfed.tensors.deltas import Kept
+
+CALIBRATION_BATCHES, CALIBRATION_BATCH = 4, 16
+
+
+class Engine:
+    def __init__(self, settings: ComputeSettings, folder: Path) -> None:
+        self.compute = Compute(settings, folder)
+        self._built = lru_cache(maxsize=1)(_build)
+
+    def train(
+        self,
+        job: Train,
+        model: Tensors,
+        data: Dataset,
+        rows: np.ndarray,
+        stop: Stop | None = None,
+        checkpoint: Path | None = None,
+    ) -> Outcome:
+        """Return the tensors that trained, the indices that pruning kept, and the number of samples seen.
+
+        A long job saves its progress at `checkpoint`, and the same job on the same samples resumes from there.
+        """
+        rows, targets = labelled(model, data, rows)
+        network, loader = self.load(job.card, model, data)
+        teacher = _teacher(job, network, loader, rows) if job.config.distill else None
+        if fine_tunes(job):
+            freeze(network, job.config.frozen)
+        kept: dict[str, Kept] = {}
+        if job.config.prune:
+            from sunfed.learning.torch_backend.pruning import prune
+
+            network, kept = prune(network, job.config.prune)
+            loader.mode.place(network)
+        loss = custom_task.opened(_design(job.card))[0].loss if job.card.architecture == custom_task.OWN else None
+        training = LocalTraining(job, network, teacher, loss, loader, rows, targets)
+        saved = Checkpoint(checkpoint, _identity(job, data.stamps(rows), targets)) if checkpoint else None
+        samples = training.run(stop, saved)
+        if checkpoint:
+            checkpoint.unlink(missing_ok=True)
+        if not samples:
+            raise _unreadable()
+        after = {name: as_numpy(tensor) for name, tensor in training.trained().items()}
+        if not all(np.isfinite(array).all() for array in after.values()):
+            raise diverged(job.recipe)
+        return after, kept, samples
+
+    def evaluate(self, card: ModelCard, model: Tensors, data: Dataset) -> Evaluated:
+        if not (classes := model_classes(model)):
+            return Evaluated(accuracy=0, by_class=dict.fromkeys(data.classes, 0))
+        rows, best = predict(*self.load(card, model, data))
+        return score(data, rows, best == data.targets(classes, rows))
+
+    def load(self, card: ModelCard, model: Tensors, data: Dataset) -> tuple[Network, BatchLoader]:
+        mode = self.compute.plain if card.architecture == custom_task.OWN else self.compute.mode(card.sizes[0].macs)
+        network = self._built(_design(card), len(model_classes(model)), mode)
+        network.load(model)
+        network.requires_grad_().zero_grad()  # an earlier job may have frozen weights, or failed and left gradients
+        return network, BatchLoader(data, card, mode, network.sample_shape)
+
+
+def _design(card: ModelCard) -> Architecture:
+    return Architecture(card.architecture, card.arguments, card.image_px)
+
+
+def _build(design: Architecture, classes: int, mode: Mode) -> Network:
+    network = build(design, classes)
+    mode.place(network)
+    return network
+
+
+def _identity(job: Train, stamps: np.ndarray, targets: np.ndarray) -> bytes:
+    # The residual and the stock may change while a node restarts, and neither affects training.
+    return job.model_dump_json(exclude={"residual", "stock"}).encode() + stamps.tobytes() + targets.tobytes()
+
+
+def _teacher(job: Train, network: Network, loader: BatchLoader, rows: np.ndarray) -> Teacher:
+    if not job.config.int8:
+        return Predictor(network, loader.mode)
+    from sunfed.learning.torch_backend.to_onnx import OnnxPredictor, as_array, export, quantize
+
+    shuffled = np.random.default_rng(seed_for("calibration", job.seed)).permutation(rows)
+    batches = islice(loader.batches(shuffled, CALIBRATION_BATCH), CALIBRATION_BATCHES)
+    calibration = [as_array(inputs) for _, inputs in batches]
+    if not calibration:
+        raise _unreadable()
+    return OnnxPredictor(quantize(export(network), calibration))
+
+
+def _unreadable() -> InputError:
+    return InputError("task.data: none of this node's training samples can be read. Replace those named in the log")

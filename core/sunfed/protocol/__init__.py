@@ -1,0 +1,1 @@
+"""What the two ends say and log. Nothing here does I/O."""

@@ -1,0 +1,119 @@
+"""The rows that machines log and reports read."""
+
+from typing import ClassVar
+
+from sunfed.protocol.jobs import TrainConfig, Work
+from sunfed.records import Keyed, Record
+
+_WORDS = {"statistics": "feature statistics", "head": "a step of the head", "check": "validation"}
+
+
+class Hour(Keyed):
+    """A node's battery, sampled once an hour. None is unknown."""
+
+    KEY: ClassVar = "Hour"
+
+    stored_j: float | None
+    capacity_j: float | None
+    threshold_j: float | None
+    solar_w: float | None
+    load_w: float | None
+
+
+class Turn(Keyed):
+    """How one of a node's offers ended: with work done, or with the reason why not."""
+
+    KEY: ClassVar = "Turn"
+
+    round: int | None
+    margin_j: float
+    work: Work | None = None
+    config: TrainConfig | None = None
+    samples: int = 0
+    energy_j: float = 0.0  # as planned, radio included
+    planned_j: float | None = None  # the job alone, beside what the board's meter showed for it
+    metered_j: float | None = None
+    unasked: bool = False  # the node could have worked, and the fleet had nothing for it
+    reason: str = ""
+
+    @property
+    def did(self) -> str:
+        return str(self.config or _WORDS.get(self.work or "", ""))
+
+    @property
+    def outcome(self) -> str:
+        if self.work:
+            return "; ".join(filter(None, [self.did, self.reason]))
+        return f"{'idle' if self.unasked else 'sat out'}: {self.reason}"
+
+
+class Slept(Keyed):
+    KEY: ClassVar = "Slept"
+
+    duration_s: float
+    reason: str
+
+
+class Inferred(Keyed):
+    """The node's own use of the model. Its energy is the time taken at the cost table's watts."""
+
+    KEY: ClassVar = "Inferred"
+
+    samples: int
+    energy_j: float
+
+
+class Contribution(Keyed):
+    """An update that the coordinator has stored."""
+
+    KEY: ClassVar = "Contribution"
+
+    node: str
+    round: int
+    work: Work
+    config: TrainConfig | None
+    samples: int
+    energy_j: float
+    late: bool
+
+
+class Score(Record):
+    """Balanced accuracies from the counts that nodes report."""
+
+    validation: float
+    test: float | None  # nodes keep a test split only if the coordinator has no test data
+    by_class: dict[str, float]  # on validation data
+
+
+class Round(Keyed):
+    KEY: ClassVar = "Round"
+
+    number: int
+    work: Work
+    offers: int
+    invited: int
+    updates: int  # in time
+    adopted: bool  # a new model, in this round
+    accuracy: float | None  # of the adopted model, on the coordinator's test data
+    by_class: dict[str, float]
+    score: Score | None  # of the adopted model
+    note: str = ""
+
+
+class Totals(Keyed):
+    """Running totals for the whole fleet, logged as each round closes."""
+
+    KEY: ClassVar = "Totals"
+
+    cpu_s: float | None = None  # of an emulated run
+    learning_energy_j: float = 0.0
+    bytes_up: int = 0
+    bytes_down: int = 0
+
+
+# What a node logs, and sends to the coordinator under these names.
+NODE_ROWS: dict[str, type[Keyed]] = {kind.KEY: kind for kind in (Hour, Turn, Slept, Inferred)}
+COORDINATOR_ROWS = (Contribution, Round, Totals)
+
+KEPT_DAYS = 400
+WHOLE_ROWS = 20_000  # of one kind and owner; before these, one row an hour is kept

@@ -1,0 +1,254 @@
+"""The slow work that a state machine asks for, and what comes back. Tensors stay in blobs, named by digest."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from sunfed import extras
+from sunfed.config.methods import Batch, Epochs, Frozen, Prune, Recipe
+from sunfed.errors import InputError, PeerError
+from sunfed.records import Amount, Blob, Classes, Count, Digest, Record, Share, Text
+
+MAX_FEATURES = 4096
+
+# What a round asks for: gradient training, feature statistics, the head's gradient, or validation counts.
+Work = Literal["train", "statistics", "head", "check"]
+
+
+class TrainConfig(Record):
+    """One way to train for a round: a row of the planner's table."""
+
+    epochs: Epochs
+    batch: Batch
+    prune: Prune = 0.0
+    int8: bool = False
+    distill: bool = False
+    frozen: Frozen = 0  # how many of the model's stages, from the input on, do not train
+
+    def __str__(self) -> str:
+        options = [f"pruned {self.prune:.0%}"] * (self.prune > 0) + ["INT8"] * self.int8 + ["distilled"] * self.distill
+        options += [f"{self.frozen} stages frozen"] * (self.frozen > 0)
+        return ", ".join([f"{self.epochs} epoch{'s' * (self.epochs > 1)}", f"batch {self.batch}", *options])
+
+
+class Cost(Record):
+    energy_j: Amount
+    time_s: Amount
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(energy_j=self.energy_j + other.energy_j, time_s=self.time_s + other.time_s)
+
+
+class Size(Record):
+    """What a model weighs at one pruning ratio and frozen depth."""
+
+    prune: Prune
+    frozen: Frozen = 0
+    macs: Count  # multiply-adds of one sample's forward pass
+    frozen_macs: Count = 0  # the part of those that needs no backward pass
+    values: Count  # that an update holds
+
+
+class ModelCard(Record):
+    """Enough for a node to build a model and to plan its cost. It names no code and no path."""
+
+    task: Text
+    architecture: Text
+    arguments: Text = "{}"  # JSON, for the architecture's constructor
+    image_px: Annotated[int, Field(ge=1, le=1024)] | None = None
+    mean: Annotated[tuple[float, ...], Field(max_length=4)] = ()
+    std: Annotated[tuple[Annotated[float, Field(gt=0)], ...], Field(max_length=4)] = ()
+    pretrained: bool = False
+    taps: bool = False  # features are pooled from several layers, where the papers' recipe takes the last one
+    features: Annotated[int, Field(ge=1, le=MAX_FEATURES)]
+    # The whole model first, then each pruning ratio and frozen depth that it supports.
+    sizes: Annotated[tuple[Size, ...], Field(min_length=1, max_length=128)]
+
+    @property
+    def split_head(self) -> bool:
+        """Whether backbone and head travel apart, as they do when the staged course starts from pretrained weights."""
+        return self.taps
+
+
+class Route(Record):
+    """How to come by a model: fetch it whole (no `base`), or fetch patches and apply them to a model already held."""
+
+    model: Digest
+    base: Digest | None
+    blobs: Annotated[tuple[Blob, ...], Field(max_length=64)]
+
+
+class Held(Record):
+    """A model, or one part of it, in the local blobs."""
+
+    model: Digest  # its fingerprint; a backbone's is its generation
+    blob: Digest
+
+
+class Deployed(Record):
+    """The adopted model as a node holds it. The tensors of its blobs, merged, are the model."""
+
+    card: ModelCard
+    model: Digest
+    parts: tuple[Digest, ...]
+
+
+class GenerationUploads(Record):
+    """What a node has released for one generation."""
+
+    generation: Digest
+    releases: Digest
+    statistics: Blob | None
+
+
+class DataSummary(Record):
+    """A node's data in figures. Every job that changes them returns them anew."""
+
+    kind: Literal["stock"] = "stock"
+    samples: Count = 0  # for training
+    held_out: Count = 0
+    classes: Classes = ()
+    ledger: Digest | None = None  # each sample's split; None if nothing is held out
+    books: tuple[GenerationUploads, ...] = ()  # newest first
+    releasable: Count = 0  # samples that first statistics would cover
+    # The rest is for the newest book's generation.
+    backlog: Count = 0  # changes that the next statistics would cover
+    unseen: Count = 0  # forward passes that those need
+    unseen_held_out: Count = 0
+    held_back: Classes = ()
+
+    def blobs(self) -> set[str]:
+        statistics = (book.statistics and book.statistics.digest for book in self.books)
+        return {digest for digest in (self.ledger, *(book.releases for book in self.books), *statistics) if digest}
+
+
+class ScanData(Record):
+    """Count this node's data, and give each new sample its split."""
+
+    kind: Literal["survey"] = "survey"
+    stock: DataSummary = DataSummary()
+    held_out: tuple[Share, ...] = ()  # the shares for validation and for test
+    features: Count | None = None  # their number, if the model has generations
+
+
+class Create(Record):
+    """Build the first model, with a row for each class that the task itself knows of (perhaps none)."""
+
+    kind: Literal["create"] = "create"
+    recipe: Recipe
+
+
+class Created(Record):
+    kind: Literal["created"] = "created"
+    card: ModelCard
+    weights: Blob
+    has_test_data: bool
+
+
+class Apply(Record):
+    """Patch the blob `base`, and check that the result has the fingerprint `model`."""
+
+    kind: Literal["apply"] = "apply"
+    base: Digest
+    patches: tuple[Digest, ...]
+    model: Digest
+
+
+class Applied(Record):
+    kind: Literal["applied"] = "applied"
+    weights: Blob
+
+
+class Train(Record):
+    kind: Literal["train"] = "train"
+    card: ModelCard
+    weights: Digest
+    head: Digest | None = None  # held fixed, when `weights` is a backbone alone
+    config: TrainConfig
+    recipe: Recipe
+    seed: int
+    residual: Digest | None  # what rounding left out of this node's earlier updates
+    stock: DataSummary = DataSummary()
+    max_samples: Count | None = None
+
+
+class ComputeStatistics(Record):
+    """Bring this node's statistics up to date, in at most `max_samples` forward passes."""
+
+    kind: Literal["gather"] = "gather"
+    card: ModelCard
+    backbone: Held
+    stock: DataSummary
+    max_samples: Count
+
+
+class HeadGradient(Record):
+    """Take the head's gradient over cached features."""
+
+    kind: Literal["descend"] = "descend"
+    card: ModelCard
+    generation: Digest
+    head: Digest
+    stock: DataSummary
+    int8: bool
+    seed: int
+    residual: Digest | None
+
+
+class Validate(Record):
+    """Count each model's hits on the same held-out samples. A model is one part, or a backbone and then a head."""
+
+    kind: Literal["check"] = "check"
+    card: ModelCard
+    models: tuple[tuple[Held, ...], ...]  # the candidate first
+    stock: DataSummary
+    max_samples: Count
+    ranges: bool  # also measure the candidate's activations, for an INT8 export
+
+
+class WorkResult(Record):
+    kind: Literal["worked"] = "worked"
+    update: Blob | None  # None if nothing may leave the node yet
+    samples: Count
+    residual: Blob | None = None
+    stock: DataSummary | None = None
+
+
+class Evaluate(Record):
+    kind: Literal["evaluate"] = "evaluate"
+    card: ModelCard
+    parts: tuple[Held, ...]
+
+
+class Evaluated(Record):
+    """Accuracy on all the test data. A class that the model lacks counts as wrong."""
+
+    kind: Literal["evaluated"] = "evaluated"
+    accuracy: Share
+    by_class: dict[str, Share]
+
+
+class Failed(Record):
+    kind: Literal["failed"] = "failed"
+    reason: Text
+    cause: Literal["input", "blob", "other"] = "other"  # "blob": one is missing or damaged
+
+
+WorkerJob = Annotated[
+    ScanData | Create | Apply | Train | ComputeStatistics | HeadGradient | Validate | Evaluate,
+    Field(discriminator="kind"),
+]
+WorkerResult = Annotated[DataSummary | Created | Applied | WorkResult | Evaluated | Failed, Field(discriminator="kind")]
+
+
+def attempt(run: Callable[..., Record], *arguments: Any) -> Record:
+    """Turn the faults that a job can meet into `Failed`. Our own bugs still raise."""
+    try:
+        return run(*arguments)
+    except InputError as error:
+        return Failed(reason=str(error)[:1000], cause="input")
+    except ModuleNotFoundError as error:
+        return Failed(reason=extras.remedy(error), cause="input")
+    except (PeerError, FileNotFoundError) as error:
+        return Failed(reason=str(error)[:1000], cause="blob")

@@ -1,0 +1,237 @@
+"""Everything that crosses the network. A node starts every exchange, and any message may be lost, repeated or late."""
+
+from functools import cache
+from typing import Annotated, Literal
+
+import msgpack
+from pydantic import Field, TypeAdapter, ValidationError
+
+from sunfed.config.methods import Epochs, Recipe
+from sunfed.errors import PeerError
+from sunfed.protocol.jobs import ModelCard, Route, TrainConfig, Work
+from sunfed.records import MAX_CLASSES, Amount, Blob, Classes, Count, Digest, Record, Text, digest_of
+
+VERSION = 1
+CHUNK_BYTES = 64 * 1024
+MAX_MESSAGE_BYTES = 256 * 1024
+LATEST_S = 14 * 86400.0  # how long after its deadline an update is still offered
+MAX_REPORT_ROWS, MAX_ROW_BYTES = 64, 2048
+MAX_HELD_BACK = 8
+COORDINATOR = "@coordinator"  # no node can have this name
+
+Seconds = Annotated[float, Field(ge=0, le=400 * 86400)]
+Label = Annotated[str, Field(max_length=64)]
+Figure = Annotated[float, Field(ge=-1e16, le=1e16)]  # so that no sum of them overflows
+# The part that a model plays on a node. A model with generations is a backbone and a head, and others are whole.
+Slot = Literal["trained", "backbone", "head", "candidate", "adopted-backbone", "adopted"]
+Routes = dict[Slot, Route]
+
+
+class Hello(Record):
+    """The coordinator has just connected, so whatever was sent to it before may be lost."""
+
+    kind: Literal["hello"] = "hello"
+
+
+class Terms(Record):
+    """What the fleet learns and how. Sent to a node whose offer names other terms."""
+
+    kind: Literal["terms"] = "terms"
+    card: ModelCard
+    recipe: Recipe
+    seed: int
+    held_out: Annotated[tuple[Annotated[float, Field(ge=0, le=0.25)], ...], Field(max_length=2)] = ()
+
+    def digest(self) -> str:
+        return digest_of(self.pack())
+
+
+class FeatureStatus(Record):
+    """Where a node stands with the statistics of a model that has generations."""
+
+    generation: Digest | None
+    statistics: Digest | None  # its latest for that generation
+    backlog: Count
+    releasable: Count
+    pass_j: Amount  # the cost of a forward pass over all its data
+
+
+class Offer(Record):
+    """A node's state, and what taking part would cost it. It is repeated, under one `turn`, until it is taken up."""
+
+    kind: Literal["offer"] = "offer"
+    turn: Count
+    terms: Digest | None
+    stored_j: Amount | None
+    margin_j: float
+    spare_bytes: Count  # of its allowance
+    link_bps: Annotated[float, Field(ge=1)]
+    samples: Count
+    latency_s: Amount
+    cost_j: Amount | None  # of the best training within the margin
+    reason: Text = ""  # why there is none
+    held: Annotated[tuple[Digest, ...], Field(max_length=8)] = ()
+    serving: Digest | Literal["nothing"] | None = None  # the adopted model that it has; None if it wants none
+    features: FeatureStatus | None = None
+    classes: Classes | None = None  # sent until the coordinator has heard them
+    expires_in_s: Seconds
+    next_in_s: Seconds  # until the offer after this one
+
+
+class Standby(Record):
+    """The offer stands until there is work for it."""
+
+    kind: Literal["standby"] = "standby"
+    turn: Count
+    reason: Text = ""  # why there is none now
+
+
+class Pass(Record):
+    """The offer was not taken up."""
+
+    kind: Literal["pass"] = "pass"
+    turn: Count
+    round: Count
+
+
+class Invitation(Record):
+    """Asks for work in a round or, with no work, hands over the adopted model."""
+
+    kind: Literal["invitation"] = "invitation"
+    turn: Count
+    round: Count
+    work: Work | None
+    remaining_s: Seconds
+    routes: Routes
+    max_epochs: Epochs | None = None
+    overhead_j: Amount = 0  # this round's share of the new generation that training commits the node to
+    ranges: bool = False
+
+
+class Decline(Record):
+    kind: Literal["decline"] = "decline"
+    round: Count
+    reason: Text
+
+
+class Update(Record):
+    """Names finished work, which the coordinator then pulls. It is repeated until its receipt comes."""
+
+    kind: Literal["update"] = "update"
+    round: Count
+    blob: Blob
+    samples: Count
+    config: TrainConfig | None  # for training
+    energy_j: Amount
+
+
+class Receipt(Record):
+    """Ends a node's part in a round: its update is stored, or it is not wanted."""
+
+    kind: Literal["receipt"] = "receipt"
+    round: Count
+    refusal: Text = ""
+
+
+class Want(Record):
+    kind: Literal["want"] = "want"
+    digest: Digest
+    offset: Count
+
+
+class Chunk(Record):
+    kind: Literal["chunk"] = "chunk"
+    digest: Digest
+    offset: Count
+    data: Annotated[bytes, Field(strict=True, min_length=1, max_length=CHUNK_BYTES)]
+
+
+class Gone(Record):
+    """Answers a request for a model that is no longer published, so that the node does not wait for its deadline."""
+
+    kind: Literal["gone"] = "gone"
+    digest: Digest
+
+
+class Status(Record):
+    """How a node stands, for people to read. No decision rests on it. None is unknown."""
+
+    release: Label
+    costs: Label  # whether its cost table was measured or assumed
+    mains: bool
+    stored_j: Figure | None
+    capacity_j: Figure | None
+    reserve_j: Figure | None
+    load_w: Figure | None  # the mean of the last whole hour
+    reason: Text  # why it cannot work now
+    used_bytes: Count  # in the last 31 days, keep-alives included
+    monthly_bytes: Figure
+    held_back: Annotated[tuple[Label, ...], Field(max_length=MAX_HELD_BACK)]  # the first of those classes
+    asleep: bool  # until the next report
+    next_in_s: Seconds  # until the next report
+
+
+class Report(Record):
+    """A node's status, with the oldest rows of its history that the coordinator has not yet noted."""
+
+    kind: Literal["report"] = "report"
+    journal: Count  # changes when the node's numbering of rows starts again
+    clock_s: Figure  # the node's own, which only tells a late report from a new one
+    status: Status
+    first: Count  # the number of the first row
+    # Age in seconds, kind, and the row packed by itself, so that one which cannot be read holds up no other.
+    rows: Annotated[
+        tuple[tuple[Count, Label, Annotated[bytes, Field(strict=True, max_length=MAX_ROW_BYTES)]], ...],
+        Field(max_length=MAX_REPORT_ROWS),
+    ] = ()
+
+
+class Noted(Record):
+    """Answers a report: no row numbered below `next` is wanted again."""
+
+    kind: Literal["noted"] = "noted"
+    journal: Count
+    next: Count
+
+
+Message = (
+    Hello
+    | Terms
+    | Offer
+    | Standby
+    | Pass
+    | Invitation
+    | Decline
+    | Update
+    | Receipt
+    | Want
+    | Chunk
+    | Gone
+    | Report
+    | Noted
+)
+
+
+@cache
+def _adapter() -> TypeAdapter[Message]:
+    return TypeAdapter(Annotated[Message, Field(discriminator="kind")])
+
+
+def encode(message: Message) -> bytes:
+    """One byte of version, then msgpack."""
+    return bytes([VERSION]) + message.pack()
+
+
+def decode(payload: bytes) -> Message:
+    if not 1 < len(payload) <= MAX_MESSAGE_BYTES:
+        raise PeerError(f"a message of {len(payload)} bytes; the limit is {MAX_MESSAGE_BYTES}")
+    if payload[0] != VERSION:
+        raise PeerError(f"protocol version {payload[0]}, and this end speaks {VERSION}: install one release on both")
+    try:
+        body = msgpack.unpackb(memoryview(payload)[1:], max_array_len=MAX_CLASSES, max_map_len=MAX_CLASSES)
+        return _adapter().validate_python(body)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise PeerError(f"{'.'.join(map(str, first['loc']))!r:.200}: {first['msg']!r:.200}") from error
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise PeerError(f"not msgpack: {error!r:.200}") from error

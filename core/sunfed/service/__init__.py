@@ -1,0 +1,1 @@
+"""The running process around a state machine."""

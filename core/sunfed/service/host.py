@@ -1,0 +1,167 @@
+"""Carries out a state machine's actions through ports. The services and the emulator differ only in those ports."""
+
+import logging
+import math
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from sunfed.errors import PeerError
+from sunfed.protocol import messages
+from sunfed.protocol.events import (
+    Action,
+    Damaged,
+    Event,
+    Fetch,
+    Fetched,
+    Log,
+    Machine,
+    Mute,
+    Received,
+    Run,
+    Save,
+    Send,
+    Stop,
+    Suspend,
+    Tick,
+    Undecodable,
+)
+from sunfed.protocol.messages import (
+    CHUNK_BYTES,
+    COORDINATOR,
+    Chunk,
+    Gone,
+    Invitation,
+    Message,
+    Noted,
+    Receipt,
+    Update,
+    Want,
+)
+from sunfed.protocol.transfer import Inbox, Transfers
+from sunfed.records import Record
+from sunfed.storage.blobs import Blobs
+from sunfed.storage.store import Store
+
+logger = logging.getLogger(__name__)
+
+
+class Jobs(Protocol):
+    """Runs one job at a time, and later hands its result to the host as `Done`."""
+
+    def start(self, run: Run) -> None: ...
+
+    def stop(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Ports:
+    store: Store
+    blobs: Blobs
+    inbox: Inbox
+    jobs: Jobs
+    send: Callable[[str, Message, bytes], None]  # a peer, and the message with its encoding
+    suspend: Callable[[float], None]
+    commit: Callable[[], bool]  # called before anything leaves; says whether all that was saved is now on disk
+    observe: Callable[[Record], None]  # sees each row of history
+
+
+class Host:
+    def __init__(self, name: str, machine: Machine, ports: Ports) -> None:
+        self.name = name
+        self.machine = machine
+        self._ports = ports
+        self._transfers = Transfers(ports.inbox)
+        self._muted_until_s = -math.inf
+
+    def wake_at_s(self) -> float:
+        return min(self.machine.wake_at_s(), self._transfers.wake_at_s())
+
+    def tick(self, now_s: float) -> None:
+        if actions := self._transfers.tick(now_s):
+            self._perform(actions, now_s)
+        self.handle(Tick(), now_s)
+
+    def handle(self, event: Event, now_s: float) -> None:
+        self._perform(self.machine.handle(event, now_s), now_s)
+
+    def receive(self, peer: str, payload: bytes, now_s: float, message: Message | None = None) -> None:
+        """`message` spares decoding, where the payload has never left this process."""
+        self._count(payload, now_s)
+        try:
+            message = message or messages.decode(payload)
+        except PeerError as error:
+            logger.warning("Refused a message from %s: %s", peer, error)
+            return self.handle(Undecodable(peer, str(error)), now_s)
+        if isinstance(message, Want):
+            self._serve(peer, message, now_s)
+        elif isinstance(message, Chunk):
+            self._perform(self._transfers.receive(peer, message, now_s), now_s)
+        elif isinstance(message, Gone):
+            self._perform(self._transfers.give_up(peer, message.digest, now_s), now_s)
+        else:
+            self.handle(Received(peer, message), now_s)
+
+    def _serve(self, peer: str, want: Want, now_s: float) -> None:
+        if not self.machine.serves(want.digest):
+            return self._send(peer, Gone(digest=want.digest), now_s) if self.name == COORDINATOR else None
+        try:
+            data = self._ports.blobs.read(want.digest, want.offset, CHUNK_BYTES)
+        except FileNotFoundError:
+            data = b""
+        if data:
+            self._send(peer, Chunk(digest=want.digest, offset=want.offset, data=data), now_s)
+        else:
+            logger.error("%s asked for blob %s, which is missing or cut short here", peer, want.digest[:12])
+            self.handle(Damaged(self.name, want.digest), now_s)
+
+    def _send(self, peer: str, message: Message, now_s: float) -> None:
+        if now_s < self._muted_until_s:
+            return
+        payload = messages.encode(message)
+        self._count(payload, now_s)
+        if now_s >= self._muted_until_s:
+            self._ports.send(peer, message, payload)
+
+    def _count(self, payload: bytes, now_s: float) -> None:
+        if actions := self.machine.carried(len(payload), now_s):
+            self._perform(actions, now_s)
+
+    def _perform(self, actions: Iterable[Action | Fetched | Damaged], now_s: float) -> None:
+        ports, queue = self._ports, deque(actions)
+        outward: list[Send | Run | Stop | Suspend] = []
+        while queue:
+            match action := queue.popleft():  # the commonest come first, and a pattern that unpacks is slower
+                case Send():
+                    outward.append(action)
+                case Save():
+                    ports.store.save(self.name, action.key, action.record)
+                case Log():
+                    ports.store.log(self.name, now_s, action.record)
+                    ports.observe(action.record)
+                case Fetch(peer, blobs):
+                    queue += self._transfers.fetch(peer, blobs, now_s)
+                case Fetched() | Damaged():
+                    queue += self.machine.handle(action, now_s)
+                case Mute(until_s):
+                    self._muted_until_s = until_s
+                case _:
+                    outward.append(action)
+        durable = ports.commit()
+        for action in outward:
+            match action:
+                case Send():
+                    if durable or not _is_promise(action.message):
+                        self._send(action.peer, action.message, now_s)
+                case Run():
+                    ports.jobs.start(action)
+                case Stop():
+                    ports.jobs.stop()
+                case Suspend(duration_s, _):
+                    ports.suspend(duration_s)
+
+
+def _is_promise(message: Message) -> bool:
+    """Whether a power cut must not undo what the message says. Each such message is repeated until it is answered."""
+    return isinstance(message, Update | Invitation | Noted) or (isinstance(message, Receipt) and not message.refusal)

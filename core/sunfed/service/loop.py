@@ -1,0 +1,236 @@
+"""The loop of both long-running services: real time, a real broker, and jobs on a thread.
+
+One pass takes in all that is waiting, commits once, and only then lets messages leave and a job start.
+"""
+
+import logging
+import math
+import queue
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from sunfed.config.task import Shard, WorkerConfig
+from sunfed.errors import Restart
+from sunfed.ipc.worker import Worker
+from sunfed.protocol.events import Connected, Done, Event, Machine, Run
+from sunfed.protocol.jobs import Failed
+from sunfed.protocol.messages import COORDINATOR, Message, Want
+from sunfed.protocol.transfer import TOTAL_WINDOW
+from sunfed.records import Record
+from sunfed.service.host import Host, Ports
+from sunfed.service.mqtt import BrokerSettings, Link
+from sunfed.service.receive_queue import ReceiveQueue
+from sunfed.service.suspend import SuspendTask
+from sunfed.service.systemd import Notifier
+from sunfed.storage import state_dir
+
+logger = logging.getLogger(__name__)
+
+# The queue's timer stands still during suspend, so the real clock is read at least this often.
+LONGEST_WAIT_S = 30.0
+PASS_MESSAGES = 256
+# A pass that sends this much ends, and the next waits for the link. Otherwise a slow one would fill the memory.
+PASS_BYTES, DRAIN_S = 1 << 20, 0.01
+
+Step = Callable[[Host, float], object]
+
+
+class Service:
+    """Owns one state folder. `run_job` may be replaced, to run some jobs without the worker."""
+
+    def __init__(
+        self, name: str, folder: Path, broker: BrokerSettings, worker_config: WorkerConfig, shard: Shard | None
+    ) -> None:
+        self._name, self._is_node = name, name != COORDINATOR
+        self._resources = ExitStack()
+        self.disk = state_dir.StateDir(folder, self._resources, expendable=self._is_node)
+        self.store, self.blobs, self.clock = self.disk.store, self.disk.blobs, self.disk.clock
+        self.worker = Worker(worker_config, shard, self.blobs.folder)
+        self.run_job: Callable[[Record], Record] = self.worker.run
+        self.sleep: Callable[[float], object] = lambda _duration_s: None
+        self._steps: queue.SimpleQueue[Step | None] = queue.SimpleQueue()
+        self._receive_queue = ReceiveQueue()
+        self._link = Link(broker, name, self._on_message, partial(self._steps.put, self._connected))
+        self._notifier = Notifier()
+        self._outbox: list[tuple[str, bytes]] = []
+        self._parked: deque[tuple[str, bytes]] = deque(maxlen=TOTAL_WINDOW)  # requests for what there is no room for
+        self._outbox_bytes = self.received_bytes = self.sent_bytes = 0
+        self._job: Record | None = None  # to start after the commit
+        self._idle = threading.Event()
+        self._idle.set()
+        self._unswept, self._draining, self._awaiting = True, False, False
+        self._polls: dict[tuple[Callable[[], Iterable[Event]], float], float] = {}  # with when each is due
+
+    def saved(self) -> dict[str, Any]:
+        return self.store.load(self._name)
+
+    def poll(self, events: Callable[[], Iterable[Event]], every_s: float) -> None:
+        self._polls[events, every_s] = -math.inf
+
+    def run(
+        self,
+        machine: Machine,
+        observe: Callable[[Record], None],
+        running: Callable[[], bool],
+        first: Event | None = None,
+    ) -> None:
+        """Serve until SIGINT or SIGTERM, or until `running` says no. Raises Restart if only that will do."""
+        ports = Ports(self.store, self.blobs, self.disk.inbox, self, self._send, self._suspend, self._durable, observe)
+        host = Host(self._name, machine, ports)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: self._steps.put(None))
+        with self._resources as resources:
+            resources.callback(self.worker.close)
+            resources.callback(self._link.close)
+            self.disk.review()
+            self._link.start()
+            if first:
+                host.handle(first, self.clock.now_s())
+            host.tick(self.clock.now_s())
+            self._notifier.ready()
+            serving = True
+            while serving:
+                self._attend(host)
+                self._release()
+                if serving := running():
+                    self._tidy(machine)
+                    serving = self._take_in(host)
+            self._notifier.stopping()
+            self._release()
+            if self.disk.durable:
+                self.disk.renew_backup(machine.blobs_in_use())
+
+    def start(self, run: Run) -> None:
+        self._idle.clear()
+        self.worker.expect(run.cost)
+        self._job = run.job
+
+    def stop(self) -> None:
+        self.worker.stop()
+
+    # One pass
+
+    def _attend(self, host: Host) -> None:
+        """Do what is due."""
+        self._notifier.alive()
+        if self.disk.review():  # to tell of it at once, or to have repeated what was held back
+            host.handle(Connected(), self.clock.now_s())
+        now_s = self.clock.now_s()
+        for (events, every_s), due_s in self._polls.items():
+            if now_s >= due_s:
+                self._polls[events, every_s] = now_s + every_s
+                for event in self.disk.attempt(events) or ():
+                    host.handle(event, now_s)
+        if host.wake_at_s() <= now_s:
+            host.tick(now_s)
+
+    def _release(self) -> None:
+        was_durable = self.disk.durable
+        self.disk.commit()
+        outbox, self._outbox = self._outbox, []
+        if was_durable and not self.disk.durable:  # the host let promises through, and they may not leave
+            outbox.clear()
+        elif not self.disk.fault:
+            outbox += self._parked
+            self._parked.clear()
+        for peer, payload in outbox:
+            self._link.send(peer, payload)
+            self.sent_bytes += len(payload)
+        self._draining |= self._outbox_bytes >= PASS_BYTES
+        self._outbox_bytes = 0
+        if self._job:
+            threading.Thread(target=self._work, args=(self._job,), name="job", daemon=True).start()
+            self._job = None
+
+    def _tidy(self, machine: Machine) -> None:
+        if not (self._idle.is_set() and self.disk.durable):
+            return
+        self.disk.tidy(machine.blobs_in_use, self._unswept)
+        self._unswept = False
+        if self._is_node and not self.disk.fault and (skipped_s := self.clock.catch_up()):
+            self.disk.commit(always=True)
+            if self.disk.durable:  # or it would start again for ever
+                raise Restart(f"The system's clock has been set, and the time of day moves by {skipped_s / 3600:.1f} h")
+
+    def _take_in(self, host: Host) -> bool:
+        """Wait for something to happen, and hand it over with all else that has. Return whether to go on."""
+        now_s = self.clock.now_s()
+        self._draining = self._draining and self._link.sending
+        mail_s = now_s + DRAIN_S if self._draining else self._receive_queue.ready_at_s(now_s)
+        wait_s = min(host.wake_at_s(), mail_s, *self._polls.values()) - now_s
+        longest_s = min(state_dir.RETRY_S if self.disk.fault else LONGEST_WAIT_S, self._notifier.interval_s)
+        try:
+            steps = [self._steps.get(timeout=min(max(wait_s, 0), longest_s))]
+        except queue.Empty:
+            steps = []
+        for step in steps + [self._steps.get() for _ in range(self._steps.qsize())]:
+            if not step:
+                return False
+            step(host, self.clock.now_s())
+        for _ in range(0 if self._draining else PASS_MESSAGES):
+            if self._outbox_bytes >= PASS_BYTES or not (mail := self._receive_queue.take(self.clock.now_s())):
+                break
+            if self._awaiting:
+                logger.info("The coordinator answers")
+                self._awaiting = False
+            host.receive(*mail, self.clock.now_s())
+        return True
+
+    # Jobs
+
+    def _work(self, job: Record) -> None:
+        try:
+            result = self.run_job(job)
+        except Exception as error:  # the machine must hear of every job's end, or it would wait for ever
+            logger.exception("A job crashed")
+            result = Failed(reason=f"{type(error).__name__}: {error}"[:1000])
+        if isinstance(result, Failed):
+            logger.error("%s failed: %s", type(job).__name__, result.reason)
+        self._steps.put(partial(self._finish, result))
+
+    def _finish(self, result: Record, host: Host, now_s: float) -> None:
+        self._idle.set()
+        self._unswept = True
+        if isinstance(result, Failed) and result.cause == "blob":
+            self.blobs.lost |= {digest for digest in host.machine.blobs_in_use() if digest in result.reason}
+        host.handle(Done(result), now_s)
+
+    # The link
+
+    def _connected(self, host: Host, now_s: float) -> None:
+        if self._is_node and not self._awaiting:
+            logger.info("Waiting for the coordinator")
+            self._awaiting = True
+        host.handle(Connected(), now_s)
+
+    def _on_message(self, peer: str, payload: bytes) -> None:
+        self.received_bytes += len(payload)
+        if self._receive_queue.put(peer, payload):
+            self._steps.put(lambda *_: None)
+
+    def _send(self, peer: str, message: Message, payload: bytes) -> None:
+        if self.disk.fault and isinstance(message, Want):
+            self._parked.append((peer, payload))
+        else:
+            self._outbox.append((peer, payload))
+            self._outbox_bytes += len(payload)
+
+    def _durable(self) -> bool:
+        """The commit is yet to come, and `_release` makes up for it if this was too hopeful."""
+        return self.disk.durable
+
+    # Sleep
+
+    def _suspend(self, duration_s: float) -> None:
+        woken = partial(self._steps.put, lambda host, now_s: host.handle(Connected(), now_s))
+        SuspendTask(duration_s, self.clock.now_s, self._settle, self.sleep, woken).start()
+
+    def _settle(self) -> None:
+        self._idle.wait()
+        self.worker.close()

@@ -1,0 +1,171 @@
+"""The MQTT link. It keeps no state on the broker: clean sessions, nothing retained, no wills."""
+
+import ipaddress
+import logging
+import random
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import paho.mqtt.client as mqtt
+from pydantic import Field, TypeAdapter, ValidationError, model_validator
+
+from sunfed.config.loader import Location
+from sunfed.errors import InputError
+from sunfed.protocol.messages import COORDINATOR
+from sunfed.records import Name, Record
+
+logger = logging.getLogger(__name__)
+
+KEEP_ALIVE_S = 60
+CONNECT_S = 20.0  # a modem that was idle takes seconds to carry its first packet
+POLL_S = 10.0  # traffic wakes the thread at once, so this only paces the keep-alive
+FIRST_RETRY_S, LONGEST_RETRY_S = 1.0, 120.0
+FAREWELL_S = 2.0
+
+
+class TlsSettings(Record):
+    ca_file: Location = Field(description="The fleet's authority, the only one that is trusted.")
+    cert_file: Location = Field(description="This end's certificate.")
+    key_file: Location = Field(description="This end's private key.")
+
+
+class BrokerSettings(Record):
+    host: Annotated[str, Field(min_length=1)] = Field("127.0.0.1", description="The broker's name or address.")
+    port: Annotated[int, Field(ge=1, le=65535)] = Field(1883, description="The broker's port.")
+    fleet: Name = Field("fleet", description="The second level of every topic; the same on both ends.")
+    tls: TlsSettings | None = Field(None, description="Needed for any host but loopback.")
+
+    @model_validator(mode="after")
+    def _private(self) -> "BrokerSettings":
+        if self.tls is None and not is_loopback(self.host):
+            raise ValueError(
+                f"broker.host = {self.host!r} is not loopback, and updates must not cross a network in the clear. "
+                "Add [broker.tls] with ca_file, cert_file and key_file, or use 127.0.0.1"
+            )
+        return self
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def topic(fleet: str, way: str, node: str) -> str:
+    """A node writes `up` and reads `down`."""
+    return f"sunfed/{fleet}/{way}/{node}"
+
+
+def _unseen_s() -> float:
+    """Changes when the board suspends or its clock is set."""
+    return time.time() - time.monotonic()
+
+
+def _tls_context(tls: TlsSettings) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=tls.ca_file)
+        context.load_cert_chain(tls.cert_file, tls.key_file, password="")  # or OpenSSL would ask at a terminal
+    except OSError as error:
+        files = f"{tls.ca_file}, {tls.cert_file} and {tls.key_file}"
+        raise InputError(f"broker.tls: {error}. Check that {files} are readable, and belong together.") from error
+    return context
+
+
+class Link:
+    """One end's connection. Both callbacks run on the network thread, so they should only queue work."""
+
+    def __init__(
+        self, broker: BrokerSettings, name: str, deliver: Callable[[str, bytes], None], ready: Callable[[], None]
+    ) -> None:
+        self.fault = ""  # why the last connection failed or ended, until there is a new one
+        self._broker, self._name, self._deliver = broker, name, deliver
+        self._names = TypeAdapter(Name)
+        self._cause = ""
+        self._retry_s = FIRST_RETRY_S
+        self._closing = threading.Event()
+        # paho's own thread dies of any exception while the client still reports a connection, so this one drives it.
+        self._thread = threading.Thread(target=self._run, name=f"link {name}", daemon=True)
+        client = self._client = mqtt.Client(mqtt.CallbackAPIVersion.VERSION2, client_id=f"{broker.fleet}/{name}")
+        client.connect_timeout = CONNECT_S
+        if broker.tls:
+            client.tls_set_context(_tls_context(broker.tls))
+        client.on_socket_register_write = lambda *_: None  # without it, `send` would write from the caller's thread
+        client.on_log = self._on_log
+        client.on_connect = self._on_connect
+        client.on_subscribe = lambda *_: ready()
+        client.on_message = self._on_message
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._client.disconnect()
+        if self._thread.is_alive():
+            self._thread.join(FAREWELL_S)
+
+    @property
+    def sending(self) -> bool:
+        return self._client.is_connected() and self._client.want_write()
+
+    def send(self, peer: str, payload: bytes) -> None:
+        # QoS 0: the protocol repeats what matters, and paho would pile up QoS 1 messages for as long as a link is down.
+        way, node = ("down", peer) if self._name == COORDINATOR else ("up", self._name)
+        if self._client.is_connected():
+            self._client.publish(topic(self._broker.fleet, way, node), payload)
+
+    def _run(self) -> None:
+        while not self._closing.is_set():
+            try:
+                cause = self._converse()
+            except OSError as error:
+                cause = str(error)
+            except Exception as error:  # a node without a link is lost, so even our own bug only costs a connection
+                cause = repr(error)
+                if cause != self.fault:
+                    logger.exception("The link failed")
+            if cause != self.fault and not self._closing.is_set():
+                logger.warning("Waiting for the broker at %s:%d: %s", self._broker.host, self._broker.port, cause)
+            self.fault = cause
+            self._closing.wait(self._retry_s * random.uniform(0.5, 1))  # a fleet must not come back all at once
+            self._retry_s = min(2 * self._retry_s, LONGEST_RETRY_S)
+
+    def _converse(self) -> str:
+        """Connect, carry traffic until the connection ends, and return why it did."""
+        self._cause, unseen_s = "", _unseen_s()
+        self._client.connect(self._broker.host, self._broker.port, KEEP_ALIVE_S)
+        if channel := self._client.socket():  # small messages would otherwise wait 40 ms for an acknowledgement
+            channel.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # type: ignore[attr-defined]
+        if self._closing.is_set():
+            self._client.disconnect()
+        while (code := self._client.loop(POLL_S)) == mqtt.MQTT_ERR_SUCCESS:
+            # The broker has hung up by now, and behind a carrier's NAT it would take two keep-alives to find out.
+            if abs(_unseen_s() - unseen_s) > KEEP_ALIVE_S:
+                return "connecting afresh after a suspend or a step of the clock"
+        return self._cause or mqtt.error_string(code)
+
+    def _on_log(self, _client: mqtt.Client, _data: Any, level: int, text: str) -> None:
+        if level == mqtt.MQTT_LOG_ERR:  # the only place where paho tells of a refused certificate
+            self._cause = self._cause or text
+
+    def _on_connect(self, client: mqtt.Client, _data: Any, _flags: Any, reason: Any, _properties: Any) -> None:
+        if reason.is_failure:
+            self._cause = f"it answered {reason}"
+            return
+        self.fault, self._retry_s = "", FIRST_RETRY_S
+        logger.info("Connected to the broker at %s:%d", self._broker.host, self._broker.port)
+        way, node = ("up", "+") if self._name == COORDINATOR else ("down", self._name)
+        client.subscribe(topic(self._broker.fleet, way, node))
+
+    def _on_message(self, _client: mqtt.Client, _data: Any, message: mqtt.MQTTMessage) -> None:
+        try:
+            node = self._names.validate_python(message.topic.rpartition("/")[2])
+        except ValidationError:
+            logger.warning("Refused a message on %r: that is no node's name", message.topic[:200])
+            return
+        self._deliver(node if self._name == COORDINATOR else COORDINATOR, bytes(message.payload))

@@ -1,0 +1,192 @@
+"""A fleet or a node at a glance. The terminal, the page and the metrics all show one `Overview`."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from typing import Any, Literal, NamedTuple
+
+from sunfed import formatting
+from sunfed.clock import CLOCK, Clock, Mark
+from sunfed.config.task import NO_DATA
+from sunfed.protocol.backoff import PAUSED
+from sunfed.protocol.history import Turn
+from sunfed.protocol.messages import Status
+from sunfed.storage.store import Store
+from sunfed.units import DAY_S, HOUR_S, WH_J
+
+VERSION = 1  # of the JSON
+GRACE_S = 900.0  # past a report that was due; a link may take minutes to come back
+NIGHT_S = 16 * HOUR_S
+LOW_SHARE = 0.1
+NAMED = 5
+
+State = Literal["awake", "asleep", "silent", "refused", "revoked", "unheard", "stopped"]
+
+
+def last_mark(store: Store) -> Mark | None:
+    """The time of a service's latest commit."""
+    saved = store.load(CLOCK).get("mark")
+    return Mark.model_validate(saved) if saved else None
+
+
+class Timeline(NamedTuple):
+    """Puts a store's times on the calendar. An emulated run has none, and counts days from its start."""
+
+    now_s: float
+    to_wall_s: float | None = None
+
+    @classmethod
+    def of(cls, store: Store) -> "Timeline | None":
+        if not (saved := last_mark(store)):
+            return None
+        now = Clock(saved).mark()
+        return cls(now.now_s, now.wall_s - now.now_s)
+
+    def stamp(self, at_s: float) -> str | float:
+        """For tables and JSON: ISO 8601 in this machine's zone, or the day."""
+        if self.to_wall_s is None:
+            return round(at_s / DAY_S, 6)
+        return self.local(at_s).isoformat(timespec="seconds")
+
+    def local(self, at_s: float) -> datetime:
+        wall_s = max(DAY_S, at_s + (self.to_wall_s or 0))  # a node's ages can be anything
+        return datetime.fromtimestamp(wall_s, timezone.utc).astimezone()
+
+    def words(self, at_s: float, dated: bool = False) -> str:
+        if self.to_wall_s is None:
+            return f"day {at_s / DAY_S:.1f}"
+        dated = dated or abs(at_s - self.now_s) >= DAY_S / 2
+        return self.local(at_s).strftime("%Y-%m-%d %H:%M" if dated else "%H:%M")
+
+
+@dataclass
+class NodeView:
+    """None is unknown. The figures are those of the node's latest report."""
+
+    name: str
+    state: State
+    heard_ago_s: float | None = None
+    wakes_in_s: float | None = None
+    release: str | None = None
+    mains: bool = False
+    stored_j: float | None = None
+    capacity_j: float | None = None
+    reserve_j: float | None = None
+    lasts_s: float | None = None  # awake, with no sun
+    used_bytes: int | None = None
+    monthly_bytes: float | None = None
+    held_back: tuple[str, ...] = ()
+    reason: str = ""  # why it cannot work now
+    last_turn: str = ""
+
+    @classmethod
+    def of(cls, name: str, status: Status, ago_s: float) -> "NodeView":
+        due_in_s = status.next_in_s - ago_s
+        state: State = "silent" if due_in_s < -GRACE_S else "asleep" if status.asleep else "awake"
+        view = cls(name, state, ago_s, max(0.0, due_in_s) if state == "asleep" else None, status.release, status.mains)
+        view.note_battery(status.stored_j, status.capacity_j, status.reserve_j, status.load_w)
+        view.used_bytes, view.monthly_bytes = status.used_bytes, status.monthly_bytes
+        view.held_back, view.reason = status.held_back, status.reason
+        return view
+
+    def note_battery(
+        self, stored_j: float | None, capacity_j: float | None, reserve_j: float | None, load_w: float | None
+    ) -> None:
+        self.stored_j, self.capacity_j, self.reserve_j = stored_j, capacity_j, reserve_j
+        self.lasts_s = stored_j / load_w if stored_j is not None and load_w and load_w > 0.01 else None
+
+    def note_last_turn(self, store: Store) -> None:
+        for row in store.newest(Turn, self.name, 1):
+            self.last_turn = Turn.model_validate(row.record).outcome
+
+    @property
+    def share(self) -> float | None:
+        return self.stored_j / self.capacity_j if self.stored_j is not None and self.capacity_j else None
+
+    def troubles(self) -> list[str]:
+        """What someone should act on."""
+        if self.state not in ("awake", "asleep"):
+            return [self.state] if self.state in ("silent", "refused") else []
+        found = {
+            "battery unknown": self.release is not None and not self.mains and self.share is None,
+            f"battery under {LOW_SHARE:.0%}": self.share is not None and self.share < LOW_SHARE,
+            "data allowance used up": bool(self.monthly_bytes and (self.used_bytes or 0) >= self.monthly_bytes),
+            "data folder unreadable": self.reason.startswith(NO_DATA),
+            "work keeps failing": self.reason.startswith(PAUSED),
+        }
+        return [trouble for trouble, present in found.items() if present]
+
+    def cells(self, timeline: Timeline) -> dict[str, str]:
+        state: str = self.state
+        if self.wakes_in_s is not None:
+            state += f" until {timeline.words(timeline.now_s + self.wakes_in_s)}"
+        elif self.state == "silent" and self.heard_ago_s is not None:
+            state += f" for {formatting.span(self.heard_ago_s)}"
+        known = self.share is not None and self.stored_j is not None
+        return {
+            "Node": self.name,
+            "State": state,
+            "Battery": "mains" if self.mains else f"{_wh(self.stored_j)}, {self.share:.0%}" if known else "",
+            "Reserve": _wh(self.reserve_j),
+            "Without sun": "" if self.lasts_s is None else formatting.span(self.lasts_s),
+            "Data, 31 days": f"{self.used_bytes / 1e6:,.0f} of {self.monthly_bytes / 1e6:,.0f} MB"
+            if self.used_bytes is not None and self.monthly_bytes
+            else "",
+            "Release": self.release or "",
+            "Latest": self._latest(),
+        }
+
+    def _latest(self) -> str:
+        if not self.reason or self.state == "refused":
+            return self.reason or self.last_turn
+        return f"sitting out: {self.reason}"
+
+
+@dataclass
+class Overview:
+    role: Literal["coordinator", "node", "run"]
+    timeline: Timeline
+    running: bool
+    nodes: list[NodeView]
+    facts: dict[str, Any] = field(default_factory=dict)
+    headlines: dict[str, str] = field(default_factory=dict)  # the facts, in words
+    problems: list[str] = field(default_factory=list)  # any of these makes the exit status 1
+    notes: list[str] = field(default_factory=list)
+
+    def judge_nodes(self) -> None:
+        """Put the nodes in trouble first, and say what is wrong."""
+        troubles = {node.name: node.troubles() for node in self.nodes}
+        self.nodes.sort(key=lambda node: (not troubles[node.name], node.state == "revoked", _natural(node.name)))
+        for kind in sorted({kind for kinds in troubles.values() for kind in kinds}):
+            self.problems.append(f"{kind.capitalize()}: {some(name for name in troubles if kind in troubles[name])}")
+        heard = [node for node in self.nodes if node.state in ("awake", "asleep")]
+        if short := [node.name for node in heard if node.lasts_s is not None and node.lasts_s < NIGHT_S]:
+            self.notes.append(f"Would not stay awake through {formatting.span(NIGHT_S)} of dark: {some(short)}")
+        if holding := [f"{node.name} ({', '.join(node.held_back)})" for node in heard if node.held_back]:
+            self.notes.append(f"Classes held back until they have more new samples: {some(holding)}")
+
+    def as_data(self) -> dict[str, Any]:
+        head = {"version": VERSION, "role": self.role, "time": self.timeline.stamp(self.timeline.now_s)}
+        nodes = [vars(node) | {"troubles": node.troubles()} for node in self.nodes]
+        tail = {"problems": self.problems, "notes": self.notes, "nodes": nodes}
+        return head | {"running": self.running} | self.facts | tail
+
+    def table(self) -> tuple[Sequence[str], list[list[str]]]:
+        """Headings and rows, without the columns in which no node has anything."""
+        rows = [node.cells(self.timeline) for node in self.nodes]
+        headings = [heading for heading in (rows[0] if rows else ()) if any(row[heading] for row in rows)]
+        return headings, [[row[heading] for heading in headings] for row in rows]
+
+
+def some(names: Iterable[str]) -> str:
+    listed = list(names)
+    return ", ".join(listed[:NAMED]) + f" and {len(listed) - NAMED} more" * (len(listed) > NAMED)
+
+
+def _natural(name: str) -> tuple[str, int, str]:
+    """So that node-2 comes before node-10."""
+    return name.rstrip("0123456789"), len(name), name
+
+
+def _wh(energy_j: float | None) -> str:
+    return "" if energy_j is None else f"{energy_j / WH_J:,.{0 if abs(energy_j) >= 10 * WH_J else 2}f} Wh"

@@ -1,0 +1,174 @@
+"""State and history in SQLite. Writes gather in memory, and `commit` makes all of them durable or none."""
+
+import os
+import sqlite3
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import msgpack
+
+from sunfed.errors import InputError
+from sunfed.records import Keyed, Record
+from sunfed.units import HOUR_S
+
+VERSION = 1
+FILE_NAME = "store.sqlite"
+LOG_BYTES = 8 << 20  # that the write-ahead log shrinks back to, after a long reader has made it grow
+
+RecordT = TypeVar("RecordT", bound=Keyed)
+Rows = tuple[tuple[str, str, bytes], ...]  # of the state: owner, key and packed record
+
+_SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS state (owner TEXT, key TEXT, value BLOB, PRIMARY KEY (owner, key)) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS history (kind TEXT, owner TEXT, at_s REAL, value BLOB);
+CREATE INDEX IF NOT EXISTS history_by_kind ON history (kind);
+CREATE INDEX IF NOT EXISTS history_by_owner ON history (kind, owner, at_s);
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+
+
+class Row(NamedTuple):
+    owner: str
+    at_s: float
+    record: Any
+
+
+class Store:
+    def __init__(self, folder: Path, read_only: bool = False, alone: bool = False) -> None:
+        """A read-only store shows one instant, however long it is open and whatever a service commits meanwhile.
+
+        One that is `alone` shuts out readers. It needs no file to share with them, so it opens on a full disk.
+        """
+        path, self.alone = folder / FILE_NAME, alone
+        try:
+            self._db = _open_to_read(path) if read_only else _open_to_write(path, alone)
+            (version,) = self._db.execute("PRAGMA user_version").fetchone()
+            if version == 0:
+                if read_only:  # a service is just making it, so it holds nothing yet
+                    self._db.close()
+                    self._db = sqlite3.connect(":memory:")
+                self._db.executescript(_SCHEMA)
+        except (OSError, sqlite3.DatabaseError) as error:
+            raise InputError(f"{path}: {error}. Use a folder that you can write to, or move this file away.") from error
+        if version > VERSION:
+            raise InputError(f"{path} has format {version}, and this sunfed reads {VERSION}. Upgrade sunfed.")
+        self._state: dict[str, dict[str, Record | None]] = defaultdict(dict)
+        self._history: list[Row] = []
+
+    def save(self, owner: str, key: str, record: Record | None) -> None:
+        self._state[owner][key] = record
+
+    def log(self, owner: str, at_s: float, record: Keyed) -> None:
+        self._history.append(Row(owner, at_s, record))
+
+    def load(self, owner: str, prefix: str = "") -> dict[str, Any]:
+        """Return each key's record as plain data, for its machine to validate."""
+        query = "SELECT key, value FROM state WHERE owner = ?1 AND key >= ?2 AND key < ?2 || char(1114111)"
+        saved = {key: msgpack.unpackb(value) for key, value in self._db.execute(query, (owner, prefix))}
+        changes = self._state.get(owner, {}).items()
+        saved |= {key: record and record.model_dump() for key, record in changes if key.startswith(prefix)}
+        return {key: value for key, value in saved.items() if value is not None}
+
+    def owners(self) -> list[str]:
+        """Those that have committed state."""
+        return [owner for (owner,) in self._db.execute("SELECT DISTINCT owner FROM state")]
+
+    def history(self, kind: type[RecordT]) -> Iterator[Row]:
+        """Yield the committed rows of one kind, oldest first."""
+        query = "SELECT owner, at_s, value FROM history WHERE kind = ? ORDER BY rowid"
+        for owner, at_s, value in self._db.execute(query, (kind.KEY,)):
+            yield Row(owner, at_s, kind.model_validate(msgpack.unpackb(value)))
+
+    def newest(self, kind: type[Keyed], owner: str | None = None, most: int = -1) -> Iterator[Row]:
+        """Yield committed rows as plain data, which is several times faster than `history`, newest first."""
+        rest = "ORDER BY rowid DESC" if owner is None else "AND owner = ?2 ORDER BY at_s DESC, rowid DESC"
+        query = f"SELECT owner, at_s, value FROM history WHERE kind = ?1 {rest} LIMIT ?3"
+        for name, at_s, value in self._db.execute(query, (kind.KEY, owner, most)):
+            yield Row(name, at_s, msgpack.unpackb(value))
+
+    def spread(self, kind: type[Keyed], owner: str, most: int) -> list[Row]:
+        """Return up to `most` rows as plain data, oldest first, evenly spaced from the first to the last."""
+        query = "SELECT rowid FROM history WHERE kind = ? AND owner = ? ORDER BY at_s, rowid"
+        ids = self._db.execute(query, (kind.KEY, owner)).fetchall()
+        if len(ids) > most:
+            ids = [ids[index * (len(ids) - 1) // (most - 1)] for index in range(most)]
+        rows = (self._db.execute("SELECT at_s, value FROM history WHERE rowid = ?", id_).fetchone() for id_ in ids)
+        return [Row(owner, at_s, msgpack.unpackb(value)) for at_s, value in rows]
+
+    def prune(self, kinds: Iterable[type[Keyed]], owner: str, before_s: float, whole: int) -> None:
+        """Delete rows from before a time. Of each kind, keep the newest `whole`, and the last of each earlier hour."""
+        own = "FROM history WHERE kind = ?1 AND owner = ?2"
+        old = f"{own} AND at_s < (SELECT at_s {own} ORDER BY at_s DESC LIMIT 1 OFFSET ?3)"
+        hourly = f"SELECT max(rowid) {old} GROUP BY CAST(at_s / {HOUR_S} AS INTEGER)"
+        with self._db:
+            for kind in kinds:
+                self._db.execute(f"DELETE {own} AND at_s < ?3", (kind.KEY, owner, before_s))
+                self._db.execute(f"DELETE {old} AND rowid NOT IN ({hourly})", (kind.KEY, owner, whole - 1))
+
+    @property
+    def dirty(self) -> bool:
+        return bool(self._state or self._history)
+
+    def commit(self) -> None:
+        changes = [(owner, key, record) for owner, keys in self._state.items() for key, record in keys.items()]
+        state = ((owner, key, record.pack()) for owner, key, record in changes if record)
+        gone = ((owner, key) for owner, key, record in changes if not record)
+        history = ((row.record.KEY, row.owner, row.at_s, row.record.pack()) for row in self._history)
+        with self._db:
+            self._db.executemany("INSERT OR REPLACE INTO state VALUES (?, ?, ?)", state)
+            self._db.executemany("DELETE FROM state WHERE owner = ? AND key = ?", gone)
+            self._db.executemany("INSERT INTO history VALUES (?, ?, ?, ?)", history)
+        self._state.clear()
+        self._history.clear()
+
+    def trim(self, most: int) -> None:
+        """Forget all but the newest rows of the history that is not committed."""
+        del self._history[:-most]
+
+    def rows(self) -> Rows:
+        return tuple(self._db.execute("SELECT owner, key, value FROM state"))
+
+    def replace(self, rows: Rows) -> None:
+        """Commit these as the whole state."""
+        with self._db:
+            self._db.execute("DELETE FROM state")
+            self._db.executemany("INSERT INTO state VALUES (?, ?, ?)", rows)
+        self._state.clear()
+
+    def is_intact(self) -> bool:
+        try:
+            return self._db.execute("PRAGMA integrity_check(1)").fetchall() == [("ok",)]
+        except sqlite3.OperationalError:
+            raise
+        except sqlite3.DatabaseError:
+            return False
+
+    def close(self) -> None:
+        self._db.close()
+
+
+def _open_to_write(path: Path, alone: bool) -> sqlite3.Connection:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    db = sqlite3.connect(path)
+    try:
+        db.execute(f"PRAGMA locking_mode = {'EXCLUSIVE' if alone else 'NORMAL'}")
+        db.execute("PRAGMA journal_mode = WAL")
+        db.execute("PRAGMA synchronous = FULL")  # a receipt promises that the update is on disk
+        db.execute(f"PRAGMA journal_size_limit = {LOG_BYTES}")
+    except sqlite3.Error:
+        db.close()
+        raise
+    return db
+
+
+def _open_to_read(path: Path) -> sqlite3.Connection:
+    # A reader needs the log's files too. Where it cannot make them and no service has, the main file is all there is.
+    frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
+    db = sqlite3.connect(f"{path.absolute().as_uri()}?{'immutable=1' if frozen else 'mode=rw'}", uri=True)
+    db.execute("PRAGMA query_only = ON")  # unlike mode=ro, this removes the log's files when it is the last to close
+    db.execute("BEGIN")
+    return db

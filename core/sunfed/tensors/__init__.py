@@ -1,0 +1,1 @@
+"""Arrays as they are stored and sent."""

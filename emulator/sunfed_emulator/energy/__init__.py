@@ -1,0 +1,1 @@
+"""Runs with energy alone, and sizing a site."""

@@ -1,0 +1,80 @@
+"""One node's days with nothing but energy in them: the real budget on an emulated supply, and no model or network."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sunfed.units import DAY_S, HOUR_S, WH_J
+from sunfed_agent.control.budget import SAMPLE_S, Budget
+from sunfed_agent.control.settings import BudgetSettings
+from sunfed_emulator.devices import Device
+from sunfed_emulator.hardware.supply import Supply
+
+STEPS = round(HOUR_S / SAMPLE_S)
+
+
+class Hour(NamedTuple):
+    """The true state at an hour's end, and totals since the start."""
+
+    stored_j: float
+    threshold_j: float | None
+    harvested_j: float
+    spilled_j: float
+    learning_j: float
+    asleep_s: float
+    off_s: float
+
+
+def training_w(device: Device) -> float:
+    return device.profile.row("train", 64).extra_w
+
+
+def frost_notes(supply: Supply, days: int) -> list[str]:
+    """Frost can decide a result, and only some traces have temperatures, so a report says when it played a part."""
+    sun, limit_c = supply.sun, supply.fleet.charge_min_c
+    first = round(-sun.begin_s / sun.step_s)
+    steps = itertools.islice(
+        zip(sun.power_w, sun.air_c or (), strict=False), first, first + round(days * DAY_S / sun.step_s)
+    )
+    hours = sum(power_w > 0 and air_c < limit_c for power_w, air_c in steps) * sun.step_s / HOUR_S
+    if not hours:
+        return []
+    return [
+        f"In {hours:,.0f} h of daylight it was below {limit_c:g} °C and the battery took no charge. "
+        "For a heated or lead-acid battery, lower fleet.charge_min_c."
+    ]
+
+
+def simulate(supply: Supply, settings: BudgetSettings, train_w: float, days: int) -> Iterator[Hour]:
+    """Train until the next reading whenever the budget covers that much. Rounds and their windows play no part."""
+    budget, battery = Budget(settings, ()), supply.battery
+    budget.remember(supply.recall(0.0))
+    wanted_j = math.inf if supply.fleet.train_wh is None else supply.fleet.train_wh * WH_J
+    goal_j, slice_j = 0.0, train_w * SAMPLE_S
+    for hour in range(24 * days):
+        if hour * HOUR_S % DAY_S == 0:
+            goal_j = supply.learning_j + wanted_j
+        threshold_j = None
+        for step in range(hour * STEPS, (hour + 1) * STEPS):
+            now_s = step * SAMPLE_S
+            if not supply.asleep and (supply.on or supply.restart()):
+                reading = supply.read(now_s)
+                budget.observe(reading, now_s, supply.work_w)
+                supply.work_w = 0.0
+                if nap := budget.nap(reading, now_s):
+                    supply.suspend(nap.duration_s)
+                elif supply.learning_j < goal_j:
+                    energy_j, threshold_j, _, _ = budget.margin(reading, now_s)
+                    if energy_j >= slice_j:
+                        supply.work_w = train_w
+            supply.advance(now_s + SAMPLE_S)
+        yield Hour(
+            battery.stored_j,
+            threshold_j,
+            battery.harvested_j,
+            battery.spilled_j,
+            supply.learning_j,
+            supply.asleep_s,
+            supply.off_s,
+        )

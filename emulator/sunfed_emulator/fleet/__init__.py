@@ -1,0 +1,1 @@
+"""The real state machines, run in virtual time."""

@@ -1,0 +1,119 @@
+"""Wires a coordinator and its nodes together, and runs them to the end of a scenario."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from sunfed.config.task import WorkerConfig
+from sunfed.learning.jobs.runner import JobRunner
+from sunfed.protocol.history import Round, Totals
+from sunfed.protocol.messages import COORDINATOR, Message
+from sunfed.records import Record
+from sunfed.storage.store import Store
+from sunfed.units import DAY_S
+from sunfed_coordinator.rounds.course import RESTING
+from sunfed_coordinator.rounds.machine import Coordinator
+from sunfed_coordinator.wiring import own_selector
+from sunfed_emulator.devices import Device
+from sunfed_emulator.fleet import snapshot
+from sunfed_emulator.fleet.clock import VirtualClock
+from sunfed_emulator.fleet.hosts import EmulatedHost, EmulatedNode, World
+from sunfed_emulator.fleet.job_runner import EmulatedWorker
+from sunfed_emulator.fleet.snapshot import Snapshot
+from sunfed_emulator.fleet.storage import BufferedBlobs
+from sunfed_emulator.fleet.transport import Transport
+from sunfed_emulator.scenario import Scenario
+
+SAVE_EVERY_S = 10.0  # of real time, as a round closes: then little is under way that a resumed run would repeat
+BUFFER_BYTES = 256 << 20
+CITY_TOGETHER_S = 10.0  # ECA-FL gives computation no time and rounds no deadline, so waiting changes nothing
+
+
+class Fleet:
+    """If the folder holds an unfinished run, the fleet goes on from the last round that was saved."""
+
+    def __init__(self, scenario: Scenario, devices: list[Device], folder: Path, transport: Transport) -> None:
+        self.scenario, self.devices, self._transport = scenario, devices, transport
+        self.clock, self.store, self._blobs = VirtualClock(), Store(folder), BufferedBlobs(folder / "blobs")
+        self.latest: Round | None = None
+        self._round_closed = False
+        self._began_cpu_s = time.process_time()
+        if saved := self.store.load(snapshot.OWNER).get(snapshot.KEY):
+            last = Snapshot.model_validate(saved)
+            last.restore(devices)
+            self.clock.now_s, self._began_cpu_s = last.now_s, self._began_cpu_s - last.cpu_s
+        worker_config = WorkerConfig(
+            task=scenario.task, compute=scenario.compute, seed=scenario.seed, folder=str(folder / "work")
+        )
+        trainer = JobRunner(worker_config, self._blobs, compress=not scenario.city)
+        worker = EmulatedWorker(trainer, self.clock, CITY_TOGETHER_S if scenario.city else 0.0)
+        world = World(self.clock, self.store, self._blobs, self._send, self._observe)
+        trial = scenario.changed(round=scenario.round.changed(first_nodes=len(devices)))
+        self.coordinator = Coordinator(trial, self.store.load(COORDINATOR), own_selector(trial))
+        self._hub = EmulatedHost(COORDINATOR, world, partial(worker.do, None))
+        self._hub.boot(self.coordinator)
+        works = worker.for_nodes(len(devices), scenario.fleet.data)
+        self._nodes = {
+            device.name: EmulatedNode(device, scenario.budget, scenario.serving, world, work)
+            for device, work in zip(devices, works, strict=True)
+        }
+
+    def run(self, progress: Callable[[float, Round | None], None]) -> None:
+        """Run to the last day or round. `progress` is told the share done, and the latest round."""
+        end_s, rounds = self.scenario.days * DAY_S, self.scenario.rounds
+        saved_s = shown_s = time.monotonic()
+        coordinator = self.coordinator
+        # An emulated fleet gains no data, so a run that counts rounds also ends when its course comes to rest.
+        while not (rounds and (coordinator.finished or coordinator.waiting_for == RESTING)) and self.clock.step(end_s):
+            real_s = time.monotonic()
+            if self._round_closed and real_s - saved_s > SAVE_EVERY_S:
+                self._save(self._blobs_in_use())
+                saved_s = time.monotonic()
+            elif self._blobs.buffered_bytes > BUFFER_BYTES:
+                self._blobs.flush(self._blobs_in_use())
+            self._round_closed = False
+            if real_s - shown_s > 0.1:
+                shown_s, by_rounds = real_s, coordinator.state.round / rounds if rounds else 0
+                progress(max(self.clock.now_s / end_s, by_rounds), self.latest)
+        self._save(self.coordinator.blobs_in_use())  # the nodes' copies have no further use
+        progress(1.0, self.latest)
+
+    def totals(self) -> Totals:
+        return Totals(
+            cpu_s=self._cpu_s(),
+            learning_energy_j=sum(device.supply.learning_j for device in self.devices),
+            bytes_up=round(sum(device.wire.bytes_up for device in self.devices)),
+            bytes_down=round(sum(device.wire.bytes_down for device in self.devices)),
+        )
+
+    def _cpu_s(self) -> float:
+        return time.process_time() - self._began_cpu_s
+
+    def _send(self, sender: str, receiver: str, message: Message, payload: bytes) -> None:
+        down = sender == COORDINATOR
+        station = self._nodes[receiver if down else sender]
+        carry = station.device.wire.down if down else station.device.wire.up
+        arrival_s, energy_j = carry(message, len(payload), station.node.state.turn, self.clock.now_s)
+        station.spend(energy_j)
+        self._transport.send(sender, receiver, payload)
+        target = station if down else self._hub
+        known = message if self.scenario.transport == "memory" else None
+        self.clock.at(arrival_s, lambda: target.receive(sender, self._transport.collect(sender, receiver), known))
+
+    def _observe(self, row: Record) -> None:
+        if isinstance(row, Round):
+            self.latest, self._round_closed = row, True
+            self.store.log(COORDINATOR, self.clock.now_s, self.totals())
+
+    def _blobs_in_use(self) -> set[str]:
+        stations = (self._hub, *self._nodes.values())
+        return set().union(*(station.machine.blobs_in_use() for station in stations if station.machine))
+
+    def _save(self, in_use: set[str]) -> None:
+        for device in self.devices:
+            device.supply.advance(self.clock.now_s)
+        self._blobs.flush(in_use)
+        self.store.save(snapshot.OWNER, snapshot.KEY, Snapshot.of(self.devices, self.clock.now_s, self._cpu_s()))
+        self.store.commit()
+        self._blobs.sweep(in_use)

@@ -1,0 +1,49 @@
+"""The emulator's disk ports. Most blobs die within a round, so only those alive at a commit are ever written."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from pathlib import Path
+
+from sunfed.storage.blobs import Blobs
+
+
+class BufferedBlobs(Blobs):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.buffered_bytes = 0
+        self._buffer: dict[str, bytes] = {}
+
+    def read(self, digest: str, offset: int = 0, size: int | None = None) -> bytes:
+        if (data := self._buffer.get(digest)) is None:
+            return super().read(digest, offset, size)
+        return data[offset : None if size is None else offset + size]
+
+    def flush(self, in_use: Collection[str]) -> None:
+        for digest, data in self._buffer.items():
+            if digest in in_use and not (self.folder / digest).exists():
+                super()._write(digest, data)
+        self._buffer.clear()
+        self.buffered_bytes = 0
+
+    def _write(self, digest: str, data: bytes) -> None:
+        if digest not in self._buffer:
+            self._buffer[digest] = data
+            self.buffered_bytes += len(data)
+
+
+class MemoryInbox:
+    def __init__(self, blobs: Blobs) -> None:
+        self._blobs = blobs
+        self._parts: dict[str, dict[str, bytearray]] = defaultdict(dict)  # by peer, then by digest
+
+    def size_bytes(self, peer: str, digest: str) -> int:
+        return len(self._parts[peer].get(digest, b""))
+
+    def append(self, peer: str, digest: str, data: bytes) -> None:
+        self._parts[peer].setdefault(digest, bytearray()).extend(data)
+
+    def finish(self, peer: str, digest: str) -> bool:
+        return self._blobs.put(bytes(self._parts[peer].pop(digest))).digest == digest
+
+    def keep_only(self, peer: str, digests: Collection[str]) -> None:
+        self._parts[peer] = {digest: part for digest, part in self._parts[peer].items() if digest in digests}

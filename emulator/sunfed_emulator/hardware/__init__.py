@@ -1,0 +1,1 @@
+"""Emulated batteries, panels and links."""

@@ -1,0 +1,235 @@
+import math
+import random
+from pathlib import Path
+
+import pytest
+
+from sunfed.config.cost_table import load_profile
+from sunfed.config.loader import validate
+from sunfed.errors import InputError
+from sunfed_agent.control import forecast
+from sunfed_agent.control.budget import UNLIMITED_J, Budget
+from sunfed_agent.control.settings import BudgetSettings
+from sunfed_agent.control.weather import KEPT_HOURS
+from sunfed_agent.node.resources import NodeSetup, Resources
+from sunfed_agent.power.sensor import Reading
+
+WH = HOUR = 3600
+DAY = 24 * HOUR
+UNKNOWN = Reading(None, None, None, None)
+
+
+def reading(stored_wh, solar_w=0.0, load_w=5.0, **more):
+    return Reading(stored_wh * WH, 240 * WH, solar_w, load_w, **more)
+
+
+def usual(hour):
+    return 40.0 if 6 <= hour % 24 < 18 else 0.0
+
+
+def lived(until_h, sun=usual, charge=lambda hour: 150, **settings):
+    """A budget that has seen a 5 W node's sun from time 0."""
+    budget = Budget(BudgetSettings(**settings), ())
+    for step in range(2 * until_h + 1):
+        hour = (step - 1) // 2
+        budget.observe(reading(charge(hour), sun(hour)), step * 1800, 0)
+    return budget
+
+
+def test_the_reserve_is_the_floor_and_the_rest_of_the_night():
+    # Even a dull day refills what a night takes, so only the six hours until sunrise count: 30 Wh / 0.95.
+    margin = lived(7 * 24, floor=0.25).margin(reading(150), 7 * DAY)
+    assert margin.threshold_j / WH == pytest.approx(60 + 30 / 0.95)
+    assert margin.energy_j / WH == pytest.approx((150 - 60) * 0.95 - 30)
+    assert margin.reason == "150 Wh stored, 92 Wh needed for the night and dull days ahead"
+
+
+def test_a_dull_day_raises_the_reserve_and_stops_work():
+    now_h = 7 * 24 + 11
+    bright, dull = lived(now_h), lived(now_h, lambda hour: usual(hour) * (0.05 if hour >= 7 * 24 else 1))
+    assert bright.stop_reason(reading(120, 40), now_h * HOUR, 0) == ""
+    assert dull.stop_reason(reading(120, 2), now_h * HOUR, 0).startswith("120 Wh stored, 1")
+
+
+def test_the_meter_stops_work_only_when_the_margin_cannot_bear_it():
+    budget, now = lived(7 * 24, floor=0.25), reading(100)  # a margin of 8 Wh
+    assert budget.stop_reason(now, 7 * DAY, 5 * WH) == ""
+    assert "20 Wh more than planned" in budget.stop_reason(now, 7 * DAY, 20 * WH)
+
+
+@pytest.mark.parametrize("rule", ["threshold", "always", "stored"])
+def test_the_papers_rules_stop_only_for_a_hold(rule):
+    budget = lived(48, rule=rule)
+    assert budget.stop_reason(reading(1), 2 * DAY, 100 * WH) == ""
+    assert budget.stop_reason(reading(200, hold="too hot"), 2 * DAY, 0) == "too hot"
+
+
+def test_spill_is_what_todays_sun_would_bring_to_a_full_battery():
+    # From 16:00, two hours at 35 W net store 66.5 Wh, of which 40 fit.
+    budget, now_s = lived(7 * 24 + 16), 7 * DAY + 16 * HOUR
+    assert budget.margin(reading(200, 40), now_s).spill_j / WH == pytest.approx(26.5)
+    assert budget.margin(reading(160, 40), now_s).spill_j == 0
+
+
+def test_the_sun_behind_a_full_battery_is_not_taken_for_cloud():
+    full = lambda hour: 10 <= hour % 24 < 18  # noqa: E731
+    budget = lived(72, lambda hour: 5.0 if full(hour) else usual(hour), lambda hour: 240 if full(hour) else 150)
+    assert [budget.weather.sun_w[48 + hour] for hour in (9, 12, 17, 20)] == [40, 40, 40, 0]
+
+
+def test_sun_that_a_frozen_battery_refuses_is_not_counted_on():
+    budget = lived(72, lambda hour: min(5.0, usual(hour)) if hour >= 48 else usual(hour), lambda hour: 70)
+    assert budget.weather.sun_w[60] == 0
+    assert budget.nap(reading(60), 3 * DAY) and not lived(72).nap(reading(60), 3 * DAY)
+    assert (
+        budget.nap(reading(10, solar_w=5), 3 * DAY) is None
+    )  # the sun carries the load, and sleep would store nothing
+
+
+def test_a_cold_battery_keeps_four_more_days_of_sleep():
+    def sleeps_below_wh(warmth_c):
+        budget = lived(72)
+        budget.observe(reading(100)._replace(warmth_c=warmth_c), 3 * DAY + 1, 0)
+        return next(wh for wh in range(240, 0, -1) if budget.nap(reading(wh), 3 * DAY + 3600))
+
+    usual_wh = sleeps_below_wh(None)
+    extra_wh = [sleeps_below_wh(warmth_c) - usual_wh for warmth_c in (20, 5, 2.5, 0, -30)]
+    assert extra_wh == pytest.approx([0, 0, 30, 61, 61], abs=1)  # 96 h at 0.6 W, and its losses
+
+
+def test_the_base_load_does_not_depend_on_the_planned_watts():
+    budget = Budget(BudgetSettings(), ())
+    for step in range(145):
+        budget.observe(reading(150, load_w=5 + 3 * (step % 2)), step * 600, 8 * (step % 2))
+    assert budget.weather.base_load_w(DAY) == pytest.approx([5] * 24)
+
+
+def test_with_no_history_only_a_nearly_full_battery_trains():
+    new = Budget(BudgetSettings(), ())
+    assert new.margin(reading(200), 0).energy_j < 0 < new.margin(reading(230), 0).energy_j
+    assert new.nap(reading(70), 0) is None
+    assert new.nap(reading(30), 0)
+    first_hours = lived(3)
+    assert first_hours.margin(reading(230), 3 * HOUR).energy_j < 0
+    assert first_hours.nap(reading(70), 3 * HOUR) is None
+    spilling = first_hours.margin(reading(240, solar_w=5), 3 * HOUR)
+    assert spilling.spill_j == spilling.energy_j > 0
+
+
+def test_an_unknown_battery_stops_training_and_never_sleeps():
+    budget = lived(48)
+    assert budget.margin(UNKNOWN, 2 * DAY).energy_j == 0
+    assert "unknown" in budget.stop_reason(UNKNOWN, 2 * DAY, 0)
+    assert budget.nap(UNKNOWN, 2 * DAY) is None
+
+
+def test_doubt_lowers_the_margin_but_sends_no_node_to_sleep():
+    budget, doubtful = lived(48), reading(20, doubt_j=150 * WH)
+    assert budget.margin(doubtful, 2 * DAY).energy_j < 0
+    assert budget.nap(doubtful, 2 * DAY) is None
+    assert budget.nap(reading(20), 2 * DAY)
+
+
+def test_a_node_sleeps_late_and_through_the_night():
+    budget, now_s = lived(48 + 2), 2 * DAY + 2 * HOUR
+    needed_wh = (forecast.SUNLESS_S / HOUR + 4) * 0.6 / 0.95
+    assert budget.nap(reading(needed_wh + 0.1), now_s) is None
+    assert budget.nap(reading(needed_wh - 0.1), now_s).duration_s == 4 * HOUR
+
+
+def test_the_job_outranks_learning():
+    def reserve_j(**settings):
+        return lived(7 * 24, lambda hour: usual(hour) / 3, **settings).margin(reading(150), 7 * DAY).threshold_j
+
+    assert reserve_j(floor=0.1) < reserve_j(floor=0.1, awake_hours="02-22") < reserve_j(floor=0.1, suspend=False)
+
+
+def test_a_node_sleeps_early_to_be_awake_for_its_job():
+    now_s, now = 2 * DAY + 20 * HOUR, reading(60)
+    assert lived(68).nap(now, now_s) is None
+    assert lived(68, awake_hours="22:00-06:00").nap(now, now_s).duration_s == 2 * HOUR
+
+
+def test_a_restarted_budget_decides_as_before():
+    budget = lived(20 * 24, lambda hour: usual(hour) * (1 + hour // 24 % 3) / 4)
+    again = Budget(budget.settings, budget.weather.hours.values())
+    assert len(budget.weather.hours) == KEPT_HOURS
+    assert again.margin(reading(150), 20 * DAY) == budget.margin(reading(150), 20 * DAY)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_readings_give_finite_margins_and_sleeps_that_end(seed):
+    rng = random.Random(seed)
+    settings = BudgetSettings(awake_hours=["", "6-20", "22-2,12-13"][seed % 3], floor=rng.random())
+    budget, now_s, naps = Budget(settings, ()), rng.uniform(-1e6, 2e9), 0
+
+    def maybe(high):
+        return rng.choices([None, 0.0, rng.uniform(0, high)], [1, 1, 8])[0]
+
+    for _ in range(1500):
+        now_s += rng.choices([0, 10, 600, 5000, 20 * DAY], [50, 50, 300, 100, 1])[0] * rng.random()
+        now = Reading(maybe(240 * WH), rng.choice([240 * WH] * 9 + [None]), maybe(60), maybe(15))
+        budget.observe(now, now_s, rng.choice([0, 8]))
+        margin = budget.margin(now, now_s)
+        assert math.isfinite(margin.energy_j) and 0 <= margin.spill_j <= max(0, margin.energy_j)
+        assert margin.energy_j <= max(0, (now.stored_j or 0) - settings.floor * 240 * WH)
+        assert margin.energy_j <= 0 or not budget.stop_reason(now, now_s, 0)
+        if nap := budget.nap(now, now_s):
+            naps += 1
+            assert 1800 < nap.duration_s <= 6 * HOUR
+            hours = range(int(now_s // HOUR), int((now_s + nap.duration_s - 1e-3) // HOUR) + 1)
+            assert not any(settings.must_be_awake()[hour % 24] for hour in hours)
+    assert naps
+
+
+def test_the_noon_window_follows_the_sun():
+    budget = lived(72, lambda hour: usual(hour - 3), window="noon")
+    assert budget.opening_s(3 * DAY) == pytest.approx(3 * DAY + 15 * HOUR)
+
+
+@pytest.mark.parametrize(
+    ("written", "hours"),
+    [("06:00-09:00", [6, 7, 8]), ("22-1, 12-13", [0, 12, 22, 23]), (["0-24"], list(range(24))), ("", [])],
+)
+def test_awake_hours_as_people_write_them(written, hours):
+    assert [hour for hour, must in enumerate(BudgetSettings(awake_hours=written).must_be_awake()) if must] == hours
+
+
+@pytest.mark.parametrize("written", ["06:30-20:00", "6-6", "6-25", [6, 20], 6, "day"])
+def test_unclear_awake_hours_are_refused(written):
+    with pytest.raises(InputError, match=r"awake_hours = .*06:00-20:00"):
+        validate(BudgetSettings, {"awake_hours": written}, Path("agent.toml"))
+
+
+def test_the_example_rule_plugs_in(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "examples")
+    budget = lived(48, rule="my_budget:above_a_level")
+    assert budget.margin(reading(150), 2 * DAY).energy_j == pytest.approx(6 * WH)
+    assert budget.stop_reason(reading(100), 2 * DAY, 0) == "100 Wh stored, 144 Wh kept"
+    assert budget.margin(UNKNOWN, 2 * DAY).energy_j == 0
+
+
+def test_a_users_rule_is_checked(tmp_path, monkeypatch):
+    (tmp_path / "odd_rules.py").write_text(
+        "from sunfed_agent.control.budget import Margin\n"
+        "number = 3\n"
+        "def bare(*_): return 3.0\n"
+        "class Endless:\n"
+        "    def __call__(self, *_): return Margin(float('inf'))\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert lived(0, rule="odd_rules:Endless").margin(reading(1), 0).energy_j == UNLIMITED_J
+    for name, message in {"number": "cannot be called", "bare": "Return a Margin", "absent": "define absent"}.items():
+        with pytest.raises(InputError, match=message):
+            lived(0, rule=f"odd_rules:{name}").margin(reading(1), 0)
+
+
+def test_a_restarted_agent_looks_at_its_data_again_but_not_on_a_low_battery():
+    setup = NodeSetup("pole", BudgetSettings(), load_profile("orin-nano"), print)
+    means = Resources(setup, {"knowledge": {"surveyed_s": DAY}}, print)
+    means.observe(reading(240), DAY + 1, 0)
+    assert not means.scan_is_due()
+    means.request_scan()
+    assert means.scan_is_due()
+    means.observe(reading(40), DAY + 2, 0)
+    assert not means.scan_is_due()

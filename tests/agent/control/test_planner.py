@@ -1,0 +1,102 @@
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sunfed.config.cost_table import CostRow, Profile, load_profile
+from sunfed.config.methods import Recipe
+from sunfed.config.radio import Radio
+from sunfed.protocol.jobs import DataSummary, ModelCard, Size, TrainConfig
+from sunfed_agent.control.planner import Limits, Planner, Situation, table, utility
+
+WHOLE, PRUNED = Size(prune=0, macs=2 * 10**9, values=10**6), Size(prune=0.3, macs=10**9, values=500_000)
+CARD = ModelCard(task="folder", architecture="any", features=512, sizes=(WHOLE, PRUNED))
+FROZEN = Size(prune=0, frozen=3, macs=2 * 10**9, frozen_macs=15 * 10**8, values=700_000)
+PRETRAINED = CARD.changed(pretrained=True, taps=True, sizes=(WHOLE, FROZEN))
+RADIO, FREE_RADIO = Radio(1e6, 2.0, 1.0), Radio(1e12, 0.0, 0.0)
+STOCK = DataSummary(samples=5000, held_out=500, classes=("a", "b"), releasable=5000)
+ORIN = load_profile("orin-nano")
+STAGED = Recipe(course="staged")
+
+
+def flat_profile():
+    """10 W; a GMAC takes 3 ms to train, 1 ms forward and half of that in INT8."""
+    seconds = {"train": 0.003, "forward": 0.001, "forward-int8": 0.0005}
+    rows = (CostRow(work=work, batch=1, sample_s=0, gmac_s=gmac_s, extra_w=10) for work, gmac_s in seconds.items())
+    return Profile(version=1, board="test", source="assumed", rows=tuple(rows))
+
+
+def test_a_configuration_costs_what_was_worked_out_by_hand():
+    costs = {option.config: option for option in table(CARD, Recipe(), flat_profile(), 1000)}
+    option = costs[TrainConfig(epochs=2, batch=32, prune=0.3, int8=True, distill=True)]
+    # 2 epochs x 1000 samples x 1 GMAC x 3 ms, and a teacher's 1000 x 2 GMAC x 0.5 ms.
+    assert (option.work.time_s, option.work.energy_j, option.up_bytes) == pytest.approx((7, 70, 500_000))
+    assert len(costs) == 4 * 3 * 2 * 2 * 2
+
+
+@pytest.mark.parametrize(
+    ("margin_j", "expected"),
+    [
+        (1000, TrainConfig(epochs=4, batch=64, int8=True)),  # 240 J
+        (150, TrainConfig(epochs=4, batch=64, prune=0.3, int8=True, distill=True)),  # 130 J
+        (35, TrainConfig(epochs=1, batch=64, prune=0.3, int8=True)),  # 30 J
+        (29, None),
+    ],
+)
+def test_equation_4_picks_the_most_useful_configuration_that_fits(margin_j, expected):
+    planner = Planner(CARD, Recipe(), flat_profile(), DataSummary(samples=1000))
+    plan = planner.train(Situation(FREE_RADIO, 0, Limits(margin_j)))
+    assert (plan and plan.option.config) == expected
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(
+    work=st.sampled_from(["train", "statistics", "head", "check"]),
+    recipe=st.sampled_from([Recipe(), STAGED]),
+    limits=st.builds(
+        Limits, st.floats(0, 3000), st.floats(0, 600), st.none() | st.integers(1, 4), st.integers(0, 10**7)
+    ),
+    down_bytes=st.integers(0, 4 * 10**6),
+    spill_j=st.floats(0, 3000),
+)
+def test_a_plan_never_costs_more_than_its_margin(work, recipe, limits, down_bytes, spill_j):
+    card = CARD if work == "train" else PRETRAINED
+    plan = Planner(card, recipe, ORIN, STOCK).plan(work, Situation(RADIO, down_bytes, limits, spill_j), cached=False)
+    options = table(card, recipe, ORIN, STOCK.samples) if work == "train" else []
+
+    def fits(option):
+        radio_j = (8 * down_bytes + 2 * (8 * option.up_bytes + 512)) / 1e6
+        radio_s = (8 * (down_bytes + option.up_bytes) + 512) / 1e6
+        return (
+            option.work.energy_j + radio_j <= limits.energy_j + 1e-9
+            and option.work.time_s + radio_s <= limits.time_s + 1e-9
+            and down_bytes + option.up_bytes <= limits.traffic_bytes
+            and (not option.config or option.config.epochs <= (limits.epochs or math.inf))
+        )
+
+    assert fits(plan.option) if plan else not any(map(fits, options))
+    if plan and options and recipe.course == "fedavg":
+        assert utility(plan.option.config) == max(utility(option.config) for option in options if fits(option))
+
+
+def test_energy_that_would_spill_buys_more_training_and_stored_energy_buys_the_best_per_joule():
+    planner = Planner(CARD, STAGED, ORIN, STOCK)
+    stored, spilling = (planner.train(Situation(RADIO, 0, Limits(1e6), spill_j)) for spill_j in (0, 1e6))
+    assert (stored.option.config.epochs, spilling.option.config.epochs) == (1, 4)
+
+
+def test_the_cost_of_a_new_generation_favours_training_more_for_it():
+    planner = Planner(PRETRAINED, STAGED, ORIN, STOCK)
+    alone, committed = (planner.train(Situation(RADIO, 0, Limits(1e6), 0, overhead_j)) for overhead_j in (0, 1e4))
+    assert (alone.option.config.frozen, committed.option.config.frozen) == (3, 0)
+
+
+def test_only_the_dimensions_that_a_model_supports_are_offered():
+    assert {option.config.prune for option in table(PRETRAINED, STAGED, ORIN, 1000)} == {0}
+
+
+def test_a_node_that_can_afford_a_tenth_of_its_data_plans_that_tenth():
+    planner = Planner(PRETRAINED, STAGED, flat_profile(), STOCK)
+    plan = planner.plan("statistics", Situation(FREE_RADIO, 0, Limits(planner.pass_j / 11)), cached=False)
+    assert 490 <= plan.option.samples <= 500

@@ -1,0 +1,248 @@
+import contextlib
+import csv
+import json
+import os
+import queue
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import msgpack
+import numpy as np
+import pytest
+
+from sunfed.config.task import ComputeSettings, TaskSettings
+from sunfed.errors import InputError
+from sunfed.protocol.jobs import Deployed
+from sunfed.runtime.predictions import Prediction
+from sunfed.storage.blobs import Blobs
+from sunfed.storage.store import Store
+from sunfed.tensors import codec
+from sunfed_agent.serving import ServingSettings, Watcher, child, predict
+from sunfed_agent.serving.arrivals import Arrivals
+from sunfed_agent.serving.results import Results
+from sunfed_agent.settings import AgentSettings
+
+CALM, JAM = "2,0,0,0,0,0\n", "0,0,2,0,0,0\n"
+
+
+class Node:
+    def __init__(self, root, task=None, **serving):
+        self.state, self.folder, self.notes = root, root / "incoming", queue.Queue()
+        self.folder.mkdir(exist_ok=True)
+        settings = AgentSettings(
+            name="pole",
+            state_dir=str(root),
+            power={"source": "mains"},
+            task=task or TaskSettings(),
+            compute=ComputeSettings(device="cpu", threads=1),
+            serving=ServingSettings(folder=str(self.folder), **serving),
+        )
+        self.watcher = Watcher(
+            settings.name,
+            Path(settings.state_dir),
+            settings.serving,
+            settings.worker_config(),
+            lambda *work: self.notes.put(work),
+        )
+
+    def adopt(self, card, model):
+        blobs = Blobs(self.state / "blobs")
+        halves = [{k: v for k, v in model.items() if k.startswith("backbone.") == half} for half in (True, False)]
+        parts = tuple(blobs.put(codec.encode(half)).digest for half in halves)
+        with contextlib.closing(Store(self.state)) as store:
+            store.save("pole", "deployed", Deployed(card=card, model=codec.fingerprint(model), parts=parts))
+            store.commit()
+
+    def settle(self):
+        self.watcher.poll()
+        self.watcher.poll()
+
+    def rows(self, *columns):
+        with (self.state / "predictions.csv").open(newline="") as file:
+            return [(Path(row["source"]).name, *map(row.get, columns)) for row in csv.DictReader(file)]
+
+
+@pytest.fixture
+def node(tmp_path):
+    with contextlib.ExitStack() as stack:
+
+        def make(**serving):
+            stack.callback((made := Node(tmp_path, **serving)).watcher.close)
+            return made
+
+        yield make
+
+
+def test_files_wait_for_a_model_and_to_be_complete_and_are_served_once_by_the_latest(node, table):
+    first = node()
+    (file := first.folder / "a.csv").write_text(CALM)
+    first.settle()
+    first.adopt(table.card, table.model)
+    first.watcher.poll()
+    file.write_text(CALM + "0,2,0,0,0,0\n")
+    first.watcher.poll()
+    assert not first.watcher.child.running
+    first.watcher.poll()
+    assert first.rows("row", "label") == [("a.csv", "1", "calm"), ("a.csv", "2", "'=busy")]
+    samples, seconds = first.notes.get_nowait()
+    assert samples == 2 and seconds > 0
+
+    newer = table.model | {codec.CLASSES: codec.pack_names(["quiet", "busy", "stuck"])}
+    first.adopt(table.card, newer)
+    (first.folder / "b.csv").write_text(JAM)
+    first.settle()
+    assert first.rows("label", "model")[2:] == [("b.csv", "stuck", codec.fingerprint(newer)[:12])]
+    first.watcher.close()
+
+    restarted = node()
+    restarted.settle()
+    assert len(restarted.rows()) == 3 and restarted.notes.empty()
+    assert file.read_text().startswith(CALM)
+
+
+def test_images_share_the_learners_engine_and_a_half_written_one_is_tried_again(node, pictures, extractor, monkeypatch):
+    it, served = pictures(), node()
+    extractor().ready(*it.job)
+    code = "import sys; sys.modules['torch'] = None; from sunfed.entrypoints.serving import main; main()"
+    monkeypatch.setattr(child, "COMMAND", [sys.executable, "-c", code])
+    served.adopt(it.card, it.model)
+    red, blue = (next((it.folder / name).iterdir()).read_bytes() for name in ("red", "blue"))
+    for name, data in {"a.png": red, "b.png": blue[:300], ".c.png": red, "d.png.part": red, "e.png": b""}.items():
+        (served.folder / name).write_bytes(data)
+    served.settle()
+    served.settle()
+    assert served.rows("label") == [("a.png", "red"), ("b.png", "")]
+    assert "cannot be read as an image" in served.rows("error")[1][1]
+    (served.folder / "b.png").write_bytes(blue)
+    served.settle()
+    assert served.rows("label")[2:] == [("b.png", "blue")]
+
+
+def test_a_users_own_model_is_served_and_exported(node, tmp_path, monkeypatch):
+    from sunfed.config.methods import Recipe
+    from sunfed.data.custom_task import CustomTask
+    from sunfed.learning.export import export
+    from sunfed.learning.torch_backend.creation import create
+    from sunfed.runtime.model import Model
+
+    (tmp_path / "hum_task.py").write_text("""
+from torch import nn
+from sunfed.data.custom_task import OwnTask
+task = OwnTask(lambda: nn.Sequential(nn.Conv1d(2, 4, 2), nn.ReLU(), nn.Flatten()), lambda *_: None, input_shape=(2, 3))
+""")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    task = TaskSettings(name="hum_task:task")
+    card, model = create(task.name, CustomTask(task).design, ["idle", "hum"], Recipe(prune=(0.0,)), seed=0)
+    served = node(task=task)
+    served.adopt(card, model)
+    (file := served.folder / "a.csv").write_text(CALM + JAM)
+    served.settle()
+    (tmp_path / "own.onnx").write_bytes(export(card, model).onnx)
+    exported = Model(tmp_path / "own.onnx").predict(file)
+    assert served.rows("label", "score") == [("a.csv", it.label, str(it.score)) for it in exported]
+    assert exported[0].score != exported[1].score
+
+
+def test_a_file_that_kills_the_child_does_not_hold_up_the_others(node, table, monkeypatch):
+    code = """
+import os, msgpack
+inbox = msgpack.Unpacker(os.fdopen(0, "rb", 0))
+next(inbox)
+for request in inbox:
+    os.write(1, msgpack.packb(True))
+    for path in map(os.fsdecode, request["paths"]):
+        os._exit(9) if path.endswith("b.csv") else os.write(1, msgpack.packb([path, 1, "calm", 1.0, None]))
+    os.write(1, msgpack.packb(None))
+"""
+    monkeypatch.setattr(child, "COMMAND", [sys.executable, "-c", code])
+    served = node()
+    served.adopt(table.card, table.model)
+    for name in "abc":
+        (served.folder / f"{name}.csv").write_text(CALM)
+    served.settle()
+    assert served.rows("error") == [("a.csv", ""), ("b.csv", "the serving process ended with status 9"), ("c.csv", "")]
+
+
+def test_a_swept_model_blames_no_file_and_an_idle_child_ends(node, table):
+    served = node(warm_s=0)
+    served.adopt(table.card, table.model)
+    Blobs(served.state / "blobs").sweep(())
+    (served.folder / "a.csv").write_text(JAM)
+    with pytest.raises(child.Unavailable, match="cannot be loaded"):
+        served.settle()
+    served.adopt(table.card, table.model)
+    served.settle()
+    assert served.rows("label") == [("a.csv", "jam")]
+    served.watcher.child._timer.join()
+    assert not served.watcher.child.running
+
+
+@pytest.mark.skipif(not hasattr(socket, "AF_UNIX"), reason="needs Unix sockets")
+def test_a_running_watcher_serves_its_folder_and_python_calls(node, table):
+    with tempfile.TemporaryDirectory() as short:
+        served = node(socket=(path := f"{short}/s"), poll_s=0.01)
+        served.watcher.start()
+        with pytest.raises(InputError, match="no model yet"):
+            predict(path, [0] * 6)
+        served.adopt(table.card, table.model)
+        (file := served.folder / "a.csv").write_text(JAM)
+        assert served.notes.get(timeout=60)[0] == 1
+        found = predict(path, file, CALM.encode(), table.inputs[1], list(table.inputs[2]))
+        assert [(it.source, it.label) for it in found] == [
+            (str(file), "jam"),
+            ("input 1", "calm"),
+            ("input 2", "=busy"),
+            ("input 3", "jam"),
+        ]
+        assert served.notes.get(timeout=60)[0] == 4
+        with pytest.raises(InputError, match=r"input 0: it has the shape \(5,\)"):
+            predict(path, np.zeros(5))
+        for call in (b"\xc1", msgpack.packb([1, [str(file)]]), msgpack.packb([2, []])):
+            with socket.socket(socket.AF_UNIX) as caller:
+                caller.connect(path)
+                caller.sendall(call)
+                assert "cannot read this call" in msgpack.unpackb(caller.recv(1000))
+        served.watcher.close()
+        assert served.rows("label") == [("a.csv", "jam")]
+        with pytest.raises(InputError, match="Start the agent"):
+            predict(path, [0] * 6)
+
+
+def test_the_ledger_forgets_deleted_files_but_not_an_unmounted_disk(tmp_path):
+    (folder := tmp_path / "in" / "day").mkdir(parents=True)
+    (ledger := tmp_path / "ledger").write_bytes(b"damaged" * 100)
+    for name in "ab":
+        (folder / f"{name}.csv").write_text(CALM)
+    with contextlib.closing(Arrivals(folder.parent, ledger, ())) as arrivals:
+        arrivals.look((".csv",))
+        arrivals.finish(arrivals.look((".csv",)).items())
+        folder.rename(tmp_path / "away")
+        arrivals.look((".csv",))
+        (tmp_path / "away").rename(folder)
+        (folder / "a.csv").unlink()
+        assert arrivals.look((".csv",)) == arrivals.look((".csv",)) == {}
+        assert arrivals._db.execute("SELECT count(*) FROM done").fetchone() == (1,)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl"])
+def test_results_are_bounded_and_survive_a_torn_row(tmp_path, suffix):
+    results = Results(tmp_path / f"out{suffix}", room_bytes=10_000)
+    for number in range(500):
+        results.add(Prediction("a\udcff.png", number, "fox", 0.5), "0" * 64)
+    results.flush()
+    assert 5000 < sum(path.stat().st_size for path in tmp_path.iterdir()) <= 10_000
+    results.path.write_bytes(results.path.read_bytes()[:100])
+    results.add(Prediction("b.png", 500, "owl", 0.5), "0" * 64)
+    results.flush()
+    lines = results.path.read_text().splitlines()
+    last = list(csv.DictReader(lines))[-1] if suffix == ".csv" else json.loads(lines[-1])
+    assert (last["source"], last["label"]) == ("b.png", "owl")
+
+
+def test_the_agents_side_imports_no_numpy():
+    code = "import sys, sunfed_agent.serving; print('numpy' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

@@ -1,0 +1,1 @@
+pytest_plugins = ["support.enrolled_fleet", "support.served_models"]

@@ -1,0 +1,120 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+from sunfed.errors import InputError
+from sunfed.learning.export import TOLERANCE, export
+from sunfed.runtime.arrays import disagreement
+from sunfed.runtime.graph import Graph
+from sunfed.runtime.model import Model
+from sunfed.runtime.sessions import Session
+from sunfed.tensors import head
+
+
+def saved(exported, folder):
+    onnx.checker.check_model(onnx.load_from_string(exported.onnx), full_check=True)
+    (path := folder / "model.onnx").write_bytes(exported.onnx)
+    return path
+
+
+def labels(it):
+    return [it.data.classes[best] for best in head.logits(it.model, it.features).argmax(axis=1)]
+
+
+def test_the_graph_gives_the_logits_of_a_head_with_a_hidden_layer(table):
+    shapes = {head.HIDDEN_WEIGHT: (5, 16), head.HIDDEN_BIAS: (5,), head.OUT_WEIGHT: (3, 5)}
+    model = table.model | {k: np.random.default_rng(0).standard_normal(v, np.float32) for k, v in shapes.items()}
+    found = Session(export(table.card, model).onnx)(table.inputs)
+    np.testing.assert_allclose(found, head.logits(model, table.features), atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["resnet", "vit"])
+def test_int8_from_nodes_ranges_keeps_the_labels_in_a_form_that_tensorrt_takes(pictures, extractor, tmp_path, kind):
+    it = pictures(kind)
+    nodes = np.stack([extractor().ranges(*it.job, it.data, rows) for rows in np.split(it.rows, 2)])
+    ranges = np.stack([nodes[..., 0].min(axis=0), nodes[..., 1].max(axis=0)], axis=1)
+    exported = export(it.card, it.model, quantize=True, ranges=ranges)
+    assert 0 < exported.int8_layers <= exported.layers
+    assert [found.label for found in Model(saved(exported, tmp_path)).predict(it.folder)] == labels(it)
+    graph = Graph(exported.onnx)
+    zeros = [graph.constants[node.input[2]] for node in graph.nodes if "uantizeLinear" in node.op_type]
+    assert zeros and all(zero.dtype == np.int8 and not zero.any() for zero in zeros)
+    assert {node.domain for node in graph.nodes} == {""}
+
+
+def test_a_layer_that_int8_would_break_stays_in_float(table, extractor):
+    ranges = extractor().ranges(*table.job, table.data, table.rows)
+    assert export(table.card, table.model, True, ranges).int8_layers == 2
+    ranges[1] *= 100  # as one outlier would make it
+    exported = export(table.card, table.model, True, ranges)
+    assert exported.int8_layers == 1
+    assert disagreement(Session(exported.onnx)(table.inputs), head.logits(table.model, table.features)) < TOLERANCE
+
+
+def test_without_ranges_int8_needs_a_folder_of_samples(table, tmp_path):
+    for ranges in (None, np.zeros((2, 2)), np.ones((5, 2))):
+        with pytest.raises(InputError, match="--calibrate DIR"):
+            export(table.card, table.model, True, ranges)
+    with pytest.raises(InputError, match="0 samples can be read"):
+        export(table.card, table.model, True, calibrate=tmp_path)
+    np.savetxt(tmp_path / "rows.csv", table.inputs, delimiter=",")
+    exported = export(table.card, table.model, True, calibrate=tmp_path)
+    found = [it.label for it in Model(saved(exported, tmp_path)).predict(tmp_path / "rows.csv")]
+    assert exported.int8_layers == 2
+    assert np.mean(np.array(found) == labels(table)) >= 0.99
+
+
+def test_a_picture_gives_one_answer_in_every_form_and_the_command_needs_no_torch(pictures, tmp_path):
+    it = pictures()
+    model = Model(path := saved(export(it.card, it.model), tmp_path))
+    assert [found.label for found in model.predict(it.folder)] == labels(it)
+    large = Image.open(next((it.folder / "red").iterdir())).resize((200, 90))
+    (folder := tmp_path / "new").mkdir()
+    large.save(file := folder / "a\x1b[31m.png" if sys.platform != "win32" else folder / "a.png")
+    forms = model.predict(file, str(file), file.read_bytes(), np.asarray(large), np.asarray(large.convert("RGBA")))
+    assert {found[2:] for found in forms} == {("red", forms[0].score, None)}
+    with pytest.raises(InputError, match=r"input 1: it is float64 of shape \(8, 8, 3\)"):
+        model.predict(file, np.zeros((8, 8, 3)))
+
+    (folder / "b.png").write_bytes(file.read_bytes()[:200])
+    code = "import sys; sys.modules['torch'] = None; from sunfed_cli.main import main; main()"
+    done = subprocess.run([sys.executable, "-c", code, "predict", path, folder], capture_output=True, text=True)
+    assert (done.returncode, done.stdout.split("\t")[1]) == (2, "red")
+    assert "\x1b" not in done.stdout
+    assert "b.png: it cannot be read as an image" in done.stderr and done.stderr.count("\n") == 1
+
+
+def test_onnx_runtimes_telemetry_is_off(monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    code = "import os, sunfed.runtime; print(os.environ['ORT_DISABLE_TELEMETRY'])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "1"
+
+
+def test_json_lists_good_and_bad_rows(table, tmp_path, capsys):
+    from sunfed_cli.commands.predict import command
+
+    (rows := tmp_path / "rows.csv").write_text("a,b,c,d,e,f\n0,0,2,0,0,0\n0,0,n/a,0,0,0\n2,0,0,0,0,0\n")
+    with pytest.raises(InputError, match=r"rows\.csv, line 3: column 3 is 'n/a'"):
+        command(saved(export(table.card, table.model), tmp_path), [rows], as_json=True)
+    printed = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [(it["row"], it["label"]) for it in printed] == [(2, "jam"), (3, None), (4, "calm")]
+
+
+def test_files_that_are_no_exported_model_are_refused(table, tmp_path):
+    whole = export(table.card, table.model).onnx
+    cases = {
+        "not a whole ONNX model": whole[:500],
+        "no labels": Graph(whole).model(),
+        "upgrade sunfed": whole.replace(b'"format":1', b'"format":2'),
+    }
+    for message, data in cases.items():
+        (tmp_path / "model.onnx").write_bytes(data)
+        with pytest.raises(InputError, match=message):
+            Model(tmp_path / "model.onnx")
+    with pytest.raises(InputError, match="no such file"):
+        Model(tmp_path)

@@ -1,0 +1,78 @@
+import logging
+import queue
+import threading
+
+import pytest
+
+from sunfed.errors import InputError
+from sunfed.protocol.messages import COORDINATOR
+from sunfed.service import mqtt
+
+
+@pytest.fixture
+def complaints(resources):
+    lines, handler = queue.SimpleQueue(), logging.Handler(logging.WARNING)
+    handler.emit = lambda record: lines.put(record.getMessage())
+    logging.getLogger().addHandler(handler)
+    resources.callback(logging.getLogger().removeHandler, handler)
+    return lines
+
+
+def test_it_says_once_what_it_waits_for_and_meets_a_late_broker(fleet, address, dial, start_broker, complaints):
+    north = dial(address("north"), "north")
+    north.send(COORDINATOR, b"dropped")
+    assert "Waiting for the broker" in complaints.get(timeout=30)
+    start_broker(fleet.folder / "mosquitto.conf")
+    north.connected().link.close()
+    assert complaints.empty()
+    assert "link north" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_closing_without_ever_connecting_is_silent(address, dial, complaints):
+    north = dial(address("north"), "north")
+    complaints.get(timeout=30)
+    north.link.close()
+    assert complaints.empty()
+
+
+def test_it_subscribes_again_after_the_broker_is_killed(fleet, broker, address, dial, start_broker):
+    coordinator, north = dial(address(), COORDINATOR).connected(), dial(address("north"), "north").connected()
+    broker.close()
+    start_broker(fleet.folder / "mosquitto.conf")
+    north.connected()
+    coordinator.connected().send("north", b"again")
+    assert north.next() == (COORDINATOR, b"again")
+
+
+def test_a_bug_on_the_network_thread_costs_one_connection(broker, address, dial, monkeypatch, complaints):
+    coordinator, north = dial(address(), COORDINATOR).connected(), dial(address("north"), "north").connected()
+    with monkeypatch.context() as patch:
+        patch.setattr(north.link, "_deliver", None)
+        coordinator.send("north", b"lost")
+        assert complaints.get(timeout=30) == "The link failed"
+    north.connected()
+    coordinator.send("north", b"heard")
+    assert north.next() == (COORDINATOR, b"heard")
+
+
+def test_it_connects_afresh_after_a_suspend(broker, address, dial, monkeypatch, complaints):
+    north = dial(address("north"), "north").connected()
+    woken_s = mqtt._unseen_s() + 3600
+    monkeypatch.setattr(mqtt, "_unseen_s", lambda: woken_s)
+    north.send(COORDINATOR, b"offer")
+    assert "after a suspend" in complaints.get(timeout=30)
+    assert north.connected().link.fault == ""
+
+
+def test_a_revoked_node_is_told_why(fleet, address, dial, start_broker, complaints):
+    fleet.revoke("north")
+    start_broker(fleet.folder / "mosquitto.conf")
+    dial(address("north"), "north")
+    assert any("certificate revoked" in complaints.get(timeout=30) for _ in range(5))
+
+
+def test_a_key_of_another_node_is_bad_input(address):
+    north = address("north")
+    mixed = north.changed(tls=north.tls.changed(key_file=address("south").tls.key_file))
+    with pytest.raises(InputError, match="belong together"):
+        mqtt.Link(mixed, "north", print, print)

@@ -1,0 +1,114 @@
+import csv
+import json
+import os
+from pathlib import Path
+from statistics import mean
+
+import pytest
+from typer.testing import CliRunner
+
+from sunfed.errors import InputError
+from sunfed_cli.main import app
+from sunfed_emulator.energy import energy_run, sizing
+from sunfed_emulator.scenario import load_scenario
+
+WINTER = "days=40", "solar.start=12-01", "solar.latitude_deg=45"
+
+
+def run(folder, *settings):
+    return energy_run.run(load_scenario("energy-year", settings), folder)
+
+
+def hours(folder):
+    with (folder / "hours.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize("rule", ["forecast", "threshold", "always", "never"])
+def test_sleep_removes_the_blackouts_of_a_dull_winter(tmp_path, rule):
+    sleepless = run(tmp_path, *WINTER, f"budget.rule={rule}", "budget.suspend=false")
+    assert sleepless["blackout_ratio"] > 0.05 and sleepless["hours_slept"] == 0
+    facts = run(tmp_path, *WINTER, f"budget.rule={rule}")
+    assert facts["blackout_ratio"] == 0
+    assert 0.2 < facts["awake_ratio"] < facts["oracle_awake_ratio"] < 1
+
+
+def test_the_summary_the_table_and_the_page_agree(tmp_path):
+    facts = run(tmp_path, "days=30", "solar.start=10-15", "fleet.nodes=2", "fleet.panel_scale=[0.6,1.5]")
+    rows = hours(tmp_path)
+    assert len(rows) == 2 * 30 * 24 and facts["hours_slept"] > 0 and 0.5 < facts["oracle_share"] < 1.1
+    for column, total in {"learning_wh": facts["learning_energy_j"] / 3600, "asleep_h": facts["hours_slept"]}.items():
+        assert sum(float(row[column]) for row in rows) == pytest.approx(total, rel=1e-3)
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert energy_run.describe(facts)["Slept"] in page and "In the hours" in page
+    json.dumps(facts, allow_nan=False)
+
+
+def test_a_node_does_not_sleep_in_its_awake_hours(tmp_path):
+    run(tmp_path, *WINTER, "budget.awake_hours=16-22")
+    slept = {index % 24 for index, row in enumerate(hours(tmp_path)) if float(row["asleep_h"])}
+    assert slept == set(range(24)) - set(range(16, 22))
+
+
+@pytest.mark.parametrize(
+    "fault", ["fleet.gauge_error=0.1", "fleet.battery_health=0.8", "fleet.covered_days=[10,13]", "fleet.warm_up_days=0"]
+)
+def test_the_default_survives(tmp_path, fault):
+    facts = run(tmp_path, "days=30", "solar.start=10-15", fault)
+    assert facts["blackout_ratio"] == 0 and facts["learning_energy_j"] > 0
+
+
+def test_a_run_without_sun_has_no_oracle_share(tmp_path):
+    facts = run(tmp_path, "days=5", "solar.trace=none")
+    assert facts["oracle_share"] is None and "could not train" in energy_run.describe(facts)["Training"]
+
+
+@pytest.mark.skipif("SUNFED_TEST_DATA" not in os.environ, reason="needs real solar traces")
+def test_real_sites(tmp_path):
+    sites = Path(os.environ["SUNFED_TEST_DATA"], "solar").glob("site_*.csv")
+    years = [run(tmp_path, f"solar.trace={site}") for site in sites]
+    assert [year["blackout_ratio"] for year in years] == [0] * 6
+    assert mean(year["oracle_awake_ratio"] - year["awake_ratio"] for year in years) <= 0.015
+    assert mean(year["oracle_share"] for year in years) >= 0.88
+
+
+def size(folder, *arguments):
+    return CliRunner().invoke(app, ["size", "--out", str(folder / "size.html"), *arguments], catch_exceptions=False)
+
+
+def test_a_sized_site_meets_its_needs_and_the_next_smaller_panel_does_not(tmp_path):
+    settings = [part for setting in WINTER for part in ("--set", setting)]
+    designs = json.loads(size(tmp_path, "--json", "--battery-wh", "200", "--battery-wh", "600", *settings).stdout)
+    assert designs[0]["panel_w"] > designs[1]["panel_w"] and "Plotly.newPlot" in (tmp_path / "size.html").read_text(
+        "utf-8"
+    )
+
+    def meets(panel_w):
+        facts = run(tmp_path, *WINTER, "fleet.battery_wh=200", f"solar.panel_w={panel_w}", "fleet.train_wh=20")
+        hourly_wh = [float(row["learning_wh"]) for row in hours(tmp_path)]
+        daily_wh = [sum(hourly_wh[first : first + 24]) for first in range(0, 40 * 24, 24)]
+        return (
+            facts["blackout_ratio"] == 0 and facts["awake_ratio"] >= 0.99 and sum(wh > 19.99 for wh in daily_wh) >= 36
+        )
+
+    assert meets(designs[0]["panel_w"])
+    assert not meets(sizing.SIZES[sizing.SIZES.index(designs[0]["panel_w"]) - 1])
+
+
+def test_a_battery_smaller_than_the_night_has_no_panel(tmp_path):
+    assert "none will do" in size(tmp_path, "--battery-wh", "30", "--set", "days=10").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--awake", "99"], "awake = 99"),
+        (["--train-wh", "500"], "192 Wh a day at most"),
+        (["--set", "solar.panel_w=50"], "being sought"),
+        (["--out", "trace.csv"], "ends in .html"),
+        (["none"], "no sun"),
+    ],
+)
+def test_needs_that_make_no_sense_are_refused(tmp_path, arguments, message):
+    with pytest.raises(InputError, match=message):
+        size(tmp_path, *arguments)

@@ -1,0 +1,234 @@
+"""Exports with no fixed layout: spellings, units, zones, gaps and what is refused."""
+
+import json
+import random
+from datetime import timedelta, timezone
+from zoneinfo import ZoneInfo
+
+import numpy as np
+import pytest
+
+from sunfed.errors import InputError
+from sunfed_cli.commands.trace import command
+from sunfed_emulator.solar import ReaderSettings
+from sunfed_emulator.solar import trace as trace_module
+from sunfed_emulator.solar.trace import describe, read_trace
+from support.solar_files import DAY_W, DAY_WH, hours, read, save, table
+
+ROWS = hours(3)
+HOUR = timedelta(hours=1)
+CLEAN = table(ROWS)
+
+
+def assert_the_known_days(trace, days=3, first="2023-06-11"):
+    np.testing.assert_allclose(trace.days.power, [DAY_W] * days, atol=1e-6)
+    assert str(trace.days.first) == first
+    assert not trace.days.gaps.any()
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "%Y-%m-%dT%H:%M:%S.000Z",
+        "%Y-%m-%d %H:%M+0530",
+        "%Y/%m/%d %H:%M",
+        "%d/%m/%Y %H:%M",
+        "%m/%d/%y %I:%M %p",
+        "%y-%m-%d %H:%M",
+        "%d.%m.%Y %H.%M",
+        "%d-%b-%Y %H:%M",
+        '"%A, %B %d, %Y %I:%M:%S %p"',
+        "%Y%m%d%H%M",
+        "%Y%m%dT%H%M%S",
+    ],
+)
+def test_date_spellings(tmp_path, spelling):
+    assert_the_known_days(read(tmp_path, table((f"{at:{spelling}}", w) for at, w in ROWS)))
+
+
+LAYOUTS = {
+    "unix": table((round(at.replace(tzinfo=timezone.utc).timestamp()), w) for at, w in ROWS),
+    "unix ms": table((round(at.replace(tzinfo=timezone.utc).timestamp() * 1000), w) for at, w in ROWS),
+    "spreadsheet days": table((45088 + hour / 24, w) for hour, (_, w) in enumerate(ROWS)),
+    "no time at midnight": CLEAN.replace(" 00:00:00", ""),
+    "date and clock apart": table(((at.date(), at.time(), w) for at, w in ROWS), "Datum,Uhrzeit,Leistung [W]"),
+    "date and hour ending": table(((at.date(), at.hour + 1, w) for at, w in ROWS), "Date,Hour,PV (Wh)"),
+    "period end": table(((at + HOUR, w) for at, w in ROWS), "period_end,ghi"),
+    "newest first": table(reversed(ROWS)),
+    "time last": table(((w, at) for at, w in ROWS), "solar_w,time"),
+    "overlapping exports": table(ROWS[:40]) + table(ROWS[30:]),
+    "units row": table(ROWS, "time,output\n-,W"),
+    "dates above": "From,2023-06-11\nTo,2023-06-13\n" + CLEAN,
+    "total below": CLEAN + "Total,13530\n",
+    "cut off": CLEAN + "2023-06-14 0",
+    "tabs": CLEAN.replace(",", "\t"),
+    "kW": table(((at, w / 1000) for at, w in ROWS), "time,Power (kW)"),
+    "kWh": table(((at, w / 1000) for at, w in ROWS), "time,yield_kwh"),
+    "among others": table(((at, 5, 18, w) for at, w in ROWS), "time,Load (W),PV voltage (V),PV power (W)"),
+    "nulls at night": table((at, w or "null") for at, w in ROWS),
+    "negative at night": table((at, w or -2.9) for at, w in ROWS),
+    "asleep at night": table(row for row in ROWS if row[1]),
+}
+
+
+@pytest.mark.parametrize("text", LAYOUTS.values(), ids=LAYOUTS)
+def test_layouts(tmp_path, text):
+    trace = read(tmp_path, text)
+    assert_the_known_days(trace)
+    assert trace.total_wh == pytest.approx(3 * DAY_WH)
+
+
+def test_thousands_are_told_from_decimals(tmp_path):
+    text = table(((at, f"{w * 10.5:_.1f}") for at, w in ROWS)).replace(",", ";").replace(".", ",").replace("_", ".")
+    assert read(tmp_path, text).total_wh == pytest.approx(31.5 * DAY_WH)
+
+
+@pytest.mark.parametrize("unit", ["W", "Wh"])
+def test_a_jittery_fast_logger_keeps_its_energy(tmp_path, unit):
+    rng = random.Random(0)
+    rows = [
+        (at + timedelta(minutes=minute, seconds=rng.randrange(4)), w if unit == "W" else w / 12)
+        for at, w in ROWS
+        for minute in range(0, 60, 5)
+    ]
+    trace = read(tmp_path, table(rows), unit=unit)
+    assert (trace.step_s, trace.days.step_s, trace.days.gaps.any()) == (300, 600, False)
+    assert trace.total_wh == pytest.approx(3 * DAY_WH, rel=1e-3)
+    np.testing.assert_allclose(trace.days.power, [np.repeat(DAY_W, 6)] * 3, atol=6)
+
+
+@pytest.mark.parametrize("first", ["2024-03-30", "2024-10-26", "2024-07-01"])
+@pytest.mark.parametrize("spelling", ["%Y-%m-%d %H:%M", "%Y-%m-%d %H:%M%z"])
+def test_summer_time_is_taken_out(tmp_path, first, spelling):
+    zone = ZoneInfo("Europe/Amsterdam")
+    rows = [(f"{at.replace(tzinfo=timezone(HOUR)).astimezone(zone):{spelling}}", w) for at, w in hours(3, first)]
+    assert_the_known_days(read(tmp_path, table(rows), time_zone=zone.key), first=first)
+
+
+def test_utc_stamps_move_to_the_site(tmp_path):
+    text = table((f"{at - 10 * HOUR}Z", w) for at, w in ROWS)
+    assert_the_known_days(read(tmp_path, text, utc_offset_h=10))
+    guessed = read(tmp_path, text)
+    assert_the_known_days(guessed)
+    assert "UTC+10" in guessed.notes[0]
+
+
+def test_bare_stamps_with_the_sun_at_night_are_pointed_out(tmp_path):
+    text = table((at - 10 * HOUR, w) for at, w in ROWS)
+    assert "peaks near 02:00" in read(tmp_path, text).notes[-1]
+    assert_the_known_days(read(tmp_path, text, time_zone="UTC", utc_offset_h=10))
+
+
+@pytest.mark.parametrize("hole", [None, "", "n/a", "#N/A", -9999])
+def test_daylight_without_readings_is_a_gap(tmp_path, hole):
+    rows = [(at, hole if 34 <= index < 37 else w) for index, (at, w) in enumerate(ROWS)]
+    facts = describe(read(tmp_path, table(row for row in rows if row[1] is not None)))
+    assert facts["gaps"] == [["2023-06-12 10:00", "2023-06-12 13:00"]]
+    assert facts["total"] == 3 * DAY_WH - sum(DAY_W[10:13])
+
+
+def test_a_long_outage_of_a_logger_that_sleeps_at_night(tmp_path):
+    rows = [(at, w) for index, (at, w) in enumerate(hours(60)) if w and not 10 <= index // 24 < 50]
+    days = read(tmp_path, table(rows)).days
+    assert list(np.flatnonzero(days.gaps.any(axis=1))) == list(range(10, 50))
+    np.testing.assert_allclose(days.power, [DAY_W] * 60)
+
+
+def test_a_hole_at_noon_in_the_only_day_is_not_night(tmp_path):
+    assert describe(read(tmp_path, table(ROWS[:9] + ROWS[15:24])))["gap_hours"] == 6
+
+
+def test_days_cut_short_are_left_out(tmp_path):
+    assert_the_known_days(read(tmp_path, table(ROWS[11:62])), days=1, first="2023-06-12")
+
+
+def test_a_day_of_zeros_is_pointed_out(tmp_path):
+    trace = read(tmp_path, table((at, 0 if at.day == 12 else w) for at, w in ROWS))
+    assert "read 0 throughout: 1, the first on 06-12" in trace.notes[-1]
+
+
+EARLY = hours(3, "2023-06-01")
+UNCLEAR = [
+    (table(ROWS, "time,power"), "unit", "W"),
+    (table(ROWS, "time,irradiance"), "unit", "W/m2"),
+    (table((f"{at:%d/%m/%Y %H:%M}", w) for at, w in EARLY), "day_first", True),
+    (table((f"{at:%m/%d/%Y %H:%M}", w) for at, w in EARLY), "day_first", False),
+    (table(((at, 1, w) for at, w in ROWS), "time,east_w,West_W"), "column", "west_w"),
+    (table(ROWS, "time,load_w"), "column", "load_w"),
+    (table((at, f'"{w},000"' if w else 0) for at, w in ROWS), "decimal", ","),
+    (table((f"{at}Z" if at.day == 11 else at, w) for at, w in ROWS), "time_zone", "UTC"),
+]
+
+
+@pytest.mark.parametrize(("text", "key", "value"), UNCLEAR, ids=[key for _, key, _ in UNCLEAR])
+def test_what_is_unclear_names_the_setting_that_resolves_it(tmp_path, text, key, value):
+    with pytest.raises(InputError, match=rf"sun\.txt: .*solar\.{key}"):
+        read(tmp_path, text)
+    trace = read(tmp_path, text, **{key: value})
+    assert_the_known_days(trace, first="2023-06-01" if key == "day_first" else "2023-06-11")
+
+
+REFUSED = {
+    "no table": "",
+    "not UTF-8": CLEAN.encode("utf-16-le").decode(),
+    "line 14: 'about 800'": CLEAN.replace(",800", ",about 800"),
+    "line 14: inf W": CLEAN.replace(",800", ",inf"),
+    "line 14: 8000 W/m2": table(ROWS, "time,ghi").replace(",800", ",8000"),
+    "line 14 has 3 cells": CLEAN.replace(",800", ",800,5"),
+    "line 14: .*quotation": CLEAN.replace(",800", ',"800', 1),
+    "line 14: 'noon'": CLEAN.replace("2023-06-11 12:00:00", "noon"),
+    "line 26: '2023-06-31' is not a date": CLEAN.replace("06-12", "06-31"),
+    "lines 14 and 74": CLEAN + "2023-06-11 12:00:00,5\n",
+    "more than 40 years": CLEAN + "1970-01-01 00:00:00,0\n",
+    "24 hours apart": table(((at.date(), w) for at, w in ROWS[12::24]), "Date,Yield(Wh)"),
+    "running total": table(((at, sum(DAY_W[: at.hour])) for at, _ in ROWS), "time,Yield today (Wh)"),
+    "unit of .* is not clear": table(ROWS, "time,GHI (kW/m2)"),
+    "no numbers": table((at, "") for at, _ in ROWS),
+    "no list of readings": '{"error": "quota"}',
+    "Correct the JSON": '{"values": [',
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_refusals(tmp_path, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, REFUSED[message])
+
+
+def test_a_file_past_the_limit_or_absent_is_refused_unread(tmp_path, monkeypatch):
+    monkeypatch.setattr(trace_module, "MAX_FILE_BYTES", 100)
+    with pytest.raises(InputError, match="read up to"):
+        read(tmp_path, CLEAN)
+    with pytest.raises(InputError, match="no such file"):
+        read_trace(tmp_path, ReaderSettings())
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_damaged_file_is_read_or_refused(tmp_path):
+    rng, outcomes = random.Random(1), set()
+    texts = [text[:900] for text in LAYOUTS.values()]
+    for _ in range(300):
+        text = rng.choice(texts)
+        for _ in range(rng.randrange(1, 4)):
+            at = rng.randrange(len(text))
+            text = text[:at] + rng.choice([*'0123456789,;:.-"\n {e²', "", "9999"]) + text[at + rng.randrange(3) :]
+        try:
+            json.dumps(describe(read(tmp_path, text)), allow_nan=False)
+            outcomes.add("read")
+        except InputError:
+            outcomes.add("refused")
+    assert outcomes == {"read", "refused"}
+
+
+def test_the_command(tmp_path, capsys):
+    path = save(tmp_path, table(ROWS[:35] + ROWS[36:], "time,\x1b[2Jout"))
+    command(path, True, ["solar.unit=kW"])
+    facts = json.loads(capsys.readouterr().out)
+    assert [facts[key] for key in ("rows", "step_minutes", "total", "unit")] == [71, 60, 12_780_000, "Wh"]
+    command(path, False, ["solar.unit=W"])
+    text = capsys.readouterr().out
+    assert "12,780 Wh" in text
+    assert "2023-06-12 11:00 to 2023-06-12 12:00" in text
+    assert "\x1b" not in text
+    with pytest.raises(InputError, match=r"Did you mean solar\.unit"):
+        command(path, True, ["unit=W"])

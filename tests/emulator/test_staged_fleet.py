@@ -1,0 +1,142 @@
+"""The staged course from end to end, in the emulator."""
+
+import csv
+
+import numpy as np
+import pytest
+
+from sunfed.data import tasks
+from sunfed.data.dataset import Arrays
+from sunfed.learning.numpy_backend import mlp
+from sunfed.protocol.history import Round
+from sunfed.protocol.messages import COORDINATOR
+from sunfed.storage.store import Store
+from sunfed_coordinator.rounds.course import Course
+from sunfed_coordinator.saved_model import load_state
+from sunfed_coordinator.state.roster import Roster
+from sunfed_coordinator.state.trial import Trial
+from sunfed_emulator.run import emulate
+from sunfed_emulator.scenario import load_scenario
+from sunfed_emulator.summary import caveats
+from support import tiny_models
+
+QUICK = ["fleet.start_charge=1", "solar.cloudiness=0", "solar.start=06-01"]
+
+
+def run(folder, *assignments):
+    (folder.parent / "defaults.toml").touch()
+    facts = emulate(load_scenario(str(folder.parent / "defaults.toml"), [*QUICK, *assignments]), folder, report=False)
+    return facts, list(Store(folder).history(Round))
+
+
+@pytest.fixture
+def pretend_pretrained(monkeypatch):
+    """A random layer stands in for a pretrained backbone, on classes of which each is two opposite clusters."""
+    create = mlp.create
+
+    def as_pretrained(*arguments):
+        card, model = create(*arguments)
+        return card.changed(pretrained=True, taps=True), model
+
+    def install(counts):
+        random = np.random.default_rng(0)
+        labels = np.repeat(np.arange(len(counts)), counts)
+        sides = random.choice([-1, 1], (len(labels), 1))
+        inputs = sides * random.normal(0, 1.2, (len(counts), 12))[labels] + random.normal(0, 0.6, (len(labels), 12))
+        table = tasks.Table(Arrays([f"c{at}" for at in range(len(counts))], labels, inputs.astype("f4")), hidden=[16])
+        monkeypatch.setattr(tasks, "_digits", lambda: table)
+        monkeypatch.setattr(mlp, "create", as_pretrained)
+
+    return install
+
+
+def run_without_tuning(folder, *assignments):
+    return run(
+        folder, "fleet.nodes=3", "course.min_gain=1", "course.head_rate=0.01", "course.head_steps=10", *assignments
+    )
+
+
+def test_the_trained_head_beats_the_closed_form_and_then_the_fleet_rests(tmp_path, pretend_pretrained):
+    pretend_pretrained([500] * 6)
+    facts, rounds = run_without_tuning(tmp_path / "run", "days=2")
+    assert [row.record.work for row in rounds[:3]] == ["statistics", "check", "head"]
+    assert facts["accuracy"] > rounds[0].record.accuracy + 0.03
+    assert "stopped improving" in rounds[-1].record.note and rounds[-1].at_s < 86400
+    scores = [row.record.score.validation for row in rounds if row.record.score]
+    assert scores == sorted(scores)
+
+
+def test_classes_at_a_hundred_to_one_are_all_learnt(tmp_path, pretend_pretrained):
+    pretend_pretrained([4000, 40, 4000, 400, 40, 4000])
+    _, rounds = run_without_tuning(tmp_path / "run", "days=1")
+    recalls = next(row.record.by_class for row in reversed(rounds) if row.record.by_class)
+    assert len(recalls) == 6 and min(recalls.values()) > 0.5 and sum(recalls.values()) / 6 > 0.85
+
+
+def test_a_class_is_not_forgotten_while_its_only_holder_is_dark_for_20_days(tmp_path, pretend_pretrained):
+    pretend_pretrained([500] * 6)
+    hours = np.arange(26 * 24)
+    sun_w = np.maximum(0, 90 * np.sin((hours % 24 - 6) / 12 * np.pi))
+    for name, dark in (("bright", False), ("covered", (hours >= 24) & (hours < 21 * 24))):
+        with (tmp_path / f"{name}.csv").open("w", newline="") as file:
+            times = np.datetime64("2026-06-01T00:00") + hours * np.timedelta64(1, "h")
+            csv.writer(file).writerows([("time", "solar_w"), *zip(times, np.where(dark, 0, sun_w), strict=True)])
+    traces = [str(tmp_path / f"{name}.csv") for name in ("covered", "bright", "bright")]
+    slow = ["budget.pause_s=7200", "round.gather_s=7200", "fleet.warm_up_days=0", "solar.gaps=dark"]
+    facts, rounds = run_without_tuning(tmp_path / "run", "days=25", f"solar.trace={traces}", *slow)
+    before, during, after = (
+        [row.record for row in rounds if first <= row.at_s / 86400 < end] for first, end in ((0, 3), (4, 21), (21, 25))
+    )
+    assert before[-1].accuracy > 0.7
+    assert not any(row.adopted for row in during) and any("holds: c0, c1" in row.note for row in during)
+    assert any(row.adopted for row in after) and facts["accuracy"] >= before[-1].accuracy
+
+
+def test_fine_tuning_makes_a_generation_that_serves_only_once_it_is_validated(tmp_path):
+    model, data = tiny_models.write_model(tmp_path / "model"), tiny_models.write_images(tmp_path / "data", train=60)
+    task = ["task.name=folder", f"task.data={data}", f"task.model={model}", "task.image_px=32", "task.dirichlet=100"]
+    course = ["course.min_gain=0", "course.point_wh=1e9", "course.head_steps=2", "course.patience=1"]
+    exact = ["compute.precision=float32", "compute.threads=1", "recipe.learning_rate=0.001", "recipe.prune=0"]
+    (data / "train" / "red" / "twin.png").write_bytes(b"")
+    for path in sorted((data / "train" / "red").glob("*.png"))[:20]:  # mislabelled, so that there is a gain to expect
+        path.rename(data / "train" / "blue" / f"was-red-{path.name}")
+    facts, rounds = run(tmp_path / "run", "days=1", "fleet.nodes=2", *task, *course, *exact)
+    works = [row.record.work for row in rounds]
+    renewed = max(at for at, work in enumerate(works) if work == "train") + 1
+    assert works.count("train") == 20 and works[renewed : renewed + 2] == ["statistics", "check"]
+    assert not any(row.record.adopted for row in rounds[works.index("train") : renewed + 1])
+    assert facts["accuracy"] >= 0.75 and "stopped improving" in "".join(row.record.note for row in rounds[renewed:])
+
+
+def test_a_small_allowance_is_kept(tmp_path):
+    facts, _ = run(
+        tmp_path / "run",
+        "days=1",
+        "fleet.nodes=1",
+        "task.classes_per_node=10",
+        "budget.monthly_mb=20",
+        "course.patience=1000",
+    )
+    assert 1e6 < facts["bytes_up"] + facts["bytes_down"] < 8e6  # the rest is kept for keep-alive
+    assert "left to use" in (tmp_path / "run" / "turns.csv").read_text()
+
+
+def test_a_fleet_with_too_few_samples_says_what_it_waits_for(tmp_path, pretend_pretrained):
+    pretend_pretrained([30] * 6)
+    facts, rounds = run_without_tuning(tmp_path / "run", "days=2")
+    assert "64 training samples" in rounds[-1].record.note and "No model was learnt" in caveats(facts)[-1]
+
+
+def test_a_fleet_with_one_class_comes_to_rest(tmp_path, pretend_pretrained):
+    pretend_pretrained([450])
+    facts, rounds = run_without_tuning(tmp_path / "run", "days=1", "course.patience=1")
+    assert facts["accuracy"] == 1 and "stopped improving" in rounds[-1].record.note
+
+
+def test_a_new_generation_names_the_classes_that_it_waits_for(tmp_path, pretend_pretrained):
+    pretend_pretrained([100] * 6)
+    run_without_tuning(tmp_path / "run", "rounds=1")
+    state, roster = load_state(tmp_path / "run"), Roster(Store(tmp_path / "run").load(COORDINATOR), lambda _: None)
+    roster.holdings["node-1"] = roster.holdings["node-1"].changed(counted=())
+    course = Course(Trial(), state.created.card, state.progress.changed(head=None), roster)
+    assert course.call({}).shortfall(0).endswith("holds: c0, c1")

@@ -1,0 +1,94 @@
+"""The coordinator's invariants, judged from what reaches its disk and what leaves it."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from simulation.disks import require
+from sunfed.protocol.history import Round
+from sunfed.protocol.messages import Invitation, Receipt
+from sunfed.tensors.codec import CLASSES, unpack_names
+from sunfed_coordinator.state.fleet import FleetState, Pending
+from sunfed_coordinator.state.progress import Aggregate, Aggregated
+
+
+class Absorbed(NamedTuple):
+    """Written with the machine's own answer to a job, so that a power cut undoes both or neither."""
+
+    job: Aggregate
+    result: Aggregated
+
+
+class Audit:
+    def __init__(self, world):
+        self.world = world
+        self.fates = {}  # (node, round) -> "pending", "counted" or "void"
+        self.receipts = set()
+        self._pending, self._invited = {}, {}
+        self._state, self._closed = FleetState(), 0
+
+    def advanced(self, job, result):
+        if isinstance(result, Aggregated):
+            self.world.hub.disk.log(None, None, Absorbed(job, result))
+
+    def committed(self, writes):
+        parts, summed = Counter(), False
+        for key, record in writes:
+            if isinstance(record, Absorbed):
+                job = record.job
+                require(job.step == "begin" or job.progress == self._state.progress, "a step began from an old model")
+                parts.update((part.node, part.blob) for part in job.parts if part.blob)
+                summed |= job.step in ("statistics", "withdraw", "roll back", "check")
+            elif isinstance(record, FleetState):
+                self._state = record
+            elif isinstance(record, Round):
+                require(record.number == self._closed + 1, f"round {record.number} closed after round {self._closed}")
+                self._closed += 1
+            elif isinstance(record, Pending):
+                which = record.node, record.update.round
+                require(which not in self.fates, f"the update {which} was stored twice")
+                self.fates[which], self._pending[key] = "pending", record
+            elif key in self._pending:
+                self._dropped(self._pending.pop(key), parts)
+        # A node that is revoked while a job runs has its update dropped before that job ends.
+        twice = [node for node, _ in +parts if node not in self.world.ever_revoked]
+        require(not twice, f"an update of {twice} was counted and is still pending, or was counted twice")
+        if summed:
+            self.sum_is_right()
+
+    def sent(self, node, message):
+        if isinstance(message, Receipt) and not message.refusal:
+            require((node, message.round) in self.fates, f"{node} has a receipt for an update that is not on disk")
+            self.receipts.add((node, message.round))
+        elif isinstance(message, Invitation) and message.work:
+            require(message.round <= self._state.round, "an invitation left before its round was on disk")
+            first = self._invited.setdefault((node, message.round), message)
+            require((first.turn, first.routes) == (message.turn, message.routes), "a round's number was used twice")
+
+    def rounds_end(self, hub):
+        machine = hub.machine
+        if (round_ := machine.state.open) and not hub.job and not machine.failure:
+            require(hub.host.wake_at_s() <= round_.deadline_s, f"nothing will close round {machine.state.round}")
+
+    def sum_is_right(self):
+        """The fleet's statistics are those of each node, once."""
+        hub = self.world.hub
+        held = [record.statistics for key, record in hub.disk.state.items() if key.startswith("holding/")]
+        expected = sum(map(self.counts, filter(None, held)), Counter())
+        found = self.counts(self._state.progress.total)
+        require(found == expected, f"the sum counts {found}, and its parts {expected}")
+
+    def counts(self, digest):
+        if not digest:
+            return Counter()
+        arrays = self.world.hub.worker.read(digest)
+        return Counter(dict(zip(unpack_names(arrays[CLASSES]), arrays["counts"].tolist(), strict=True)))
+
+    def _dropped(self, pending, parts):
+        which, part = (pending.node, pending.update.round), (pending.node, pending.update.blob.digest)
+        if parts[part] > 0:
+            parts[part] -= 1
+            self.fates[which] = "counted"
+        else:
+            replaced = pending.subject != self._state.progress.subject(pending.work)
+            require(replaced or pending.node in self.world.ever_revoked, f"the update {which} was lost")
+            self.fates[which] = "void"

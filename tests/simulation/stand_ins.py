@@ -1,0 +1,133 @@
+"""A worker without torch. It reads every blob that the real one would, and gives results that `Advance` accepts."""
+
+import numpy as np
+
+from sunfed.config import thresholds
+from sunfed.protocol.jobs import (
+    Applied,
+    Apply,
+    ComputeStatistics,
+    Create,
+    Created,
+    DataSummary,
+    Evaluate,
+    Evaluated,
+    GenerationUploads,
+    HeadGradient,
+    ModelCard,
+    ScanData,
+    Size,
+    Train,
+    Validate,
+    WorkResult,
+)
+from sunfed.records import seed_for
+from sunfed.tensors import codec, deltas, head
+from sunfed.tensors.codec import CLASSES, pack_names, unpack_names
+from sunfed.tensors.moments import Moments
+
+WIDTH = 4
+BODY = "backbone.weight"
+HELD_OUT = 20  # of each class
+
+
+class StandIn:
+    def __init__(self, name, blobs, generations, classes=(), inputs=24):
+        self.name, self.blobs, self.generations, self.inputs = name, blobs, generations, inputs
+        self.data = dict.fromkeys(classes, 100)  # training samples of each class
+        self.spoil = lambda update: update
+        self.has_test_data = False
+
+    def run(self, job, share=1.0):
+        for digest in job.stock.blobs() if hasattr(job, "stock") else ():
+            self.blobs.read(digest)
+        match job:
+            case Create():
+                return self.create()
+            case ScanData():
+                ledger = self.write({"data": pack_names([repr(self.data)])}).digest if job.held_out else None
+                return self.stock(job.stock.changed(ledger=ledger), self.data)
+            case Apply():
+                model = self.read(job.base)
+                for patch in job.patches:
+                    model = deltas.apply_patch(model, self.read(patch))
+                assert codec.fingerprint(model) == job.model
+                return Applied(weights=self.write(model))
+            case Train():
+                model = self.read(job.weights)
+                if job.head:
+                    self.read(job.head)
+                trained = {name: values for name, values in model.items() if name != CLASSES}
+                samples = max(1, round(share * (job.max_samples or job.stock.samples)))
+                return self.step(job, trained, job.config.int8, samples, {})
+            case HeadGradient():
+                weights = self.read(job.head)
+                zeros = {name: np.zeros_like(weights[name]) for name in head.TRAINED}
+                return self.step(job, zeros, job.int8, job.stock.samples, {head.GRADIENT_WEIGHT: np.asarray(1.0)})
+            case ComputeStatistics():
+                return self.gather(job, share)
+            case Validate():
+                return self.check(job)
+            case Evaluate():
+                for part in job.parts:
+                    self.read(part.blob)
+                return Evaluated(accuracy=0.5, by_class={})
+
+    def create(self):
+        body = np.random.default_rng(0).normal(size=(WIDTH, self.inputs)).astype(np.float32)
+        blank = {head.WEIGHT: np.zeros((0, WIDTH), np.float32), head.BIAS: np.zeros(0, np.float32)}
+        sizes = (Size(prune=0, macs=10**9, values=body.size),)
+        card = ModelCard(task="digits", architecture="mlp", features=WIDTH, sizes=sizes, taps=self.generations)
+        weights = self.write({BODY: body, CLASSES: pack_names([])} | blank)
+        return Created(card=card, weights=weights, has_test_data=self.has_test_data)
+
+    def stock(self, old, data):
+        samples, held_out = sum(data.values()), HELD_OUT * len(data)
+        stock = DataSummary(samples=samples, held_out=held_out, classes=tuple(data), ledger=old.ledger, books=old.books)
+        if not self.generations:
+            return stock
+        statistics = old.books and old.books[0].statistics
+        backlog = samples - (int(self.read(statistics.digest)["counts"].sum()) if statistics else 0)
+        return stock.changed(releasable=samples, backlog=abs(backlog), unseen=abs(backlog))
+
+    def step(self, job, before, int8, samples, extra):
+        rng, before = np.random.default_rng(job.seed), dict(sorted(before.items()))
+        after = {name: values + rng.normal(0, 0.01, values.shape).astype(np.float32) for name, values in before.items()}
+        update, owed = deltas.make_update(before, after, {}, int8, self.read(job.residual) if job.residual else {})
+        residual = self.write(owed) if owed else None
+        return WorkResult(update=self.write(self.spoil(update | extra)), samples=samples, residual=residual)
+
+    def gather(self, job, share):
+        self.read(job.backbone.blob)
+        generation, names = job.backbone.model, tuple(self.data)
+        book = next((book for book in job.stock.books if book.generation == generation), None)
+        others = tuple(other for other in job.stock.books if other is not book)[:1]
+        statistics, samples = book and book.statistics, 0
+        if share == 1 and min(self.data.values()) >= thresholds.MIN_CLASS_SAMPLES:
+            labels = np.repeat(np.arange(len(names)), list(self.data.values()))
+            features = np.random.default_rng(seed_for(self.name, generation)).normal(size=(len(labels), WIDTH))
+            features += np.array([seed_for(name) % 7 for name in names])[labels, None]
+            moments = Moments.of(features.astype(np.float32), labels, names)
+            statistics, samples = self.write(self.spoil(moments.pack())), len(labels)
+        releases = self.write({"of": pack_names([generation, str(samples)])}).digest
+        book = GenerationUploads(generation=generation, releases=releases, statistics=statistics)
+        stock = self.stock(job.stock.changed(books=(book, *others)), self.data)
+        return WorkResult(update=statistics if samples or not stock.backlog else None, samples=samples, stock=stock)
+
+    def check(self, job):
+        """A model's accuracy is drawn from its fingerprint, so some candidates are adopted and some are not."""
+        counts = np.full((len(self.data), 1 + len(job.models), 2), HELD_OUT, np.int64)
+        for column, parts in enumerate(job.models, 1):
+            known = unpack_names([self.read(part.blob) for part in parts][-1][CLASSES])
+            hits = 12 + seed_for(parts[-1].model) % 3  # so close that a model with more classes always wins
+            counts[:, column] = [[hits * (name in known)] for name in self.data]
+        report = {CLASSES: pack_names(list(self.data)), "counts": counts}
+        if job.ranges:
+            report["ranges"] = np.array([[0, seed_for(job.models[0][-1].model) % 100]], np.float32)
+        return WorkResult(update=self.write(self.spoil(report)), samples=HELD_OUT * len(self.data))
+
+    def read(self, digest):
+        return codec.decode(self.blobs.read(digest))
+
+    def write(self, arrays):
+        return self.blobs.put(codec.encode(arrays))

@@ -1,0 +1,21 @@
+"""Seeded schedules of every fault at once. benchmarks/simulation.py runs a thousand."""
+
+import pytest
+
+from simulation.chaos import play
+from simulation.disks import Violation
+from simulation.planted import BUGS
+
+
+@pytest.mark.parametrize("seed", [*range(36), 71, 428])
+def test_the_invariants_hold_and_the_fleet_recovers(seed):
+    counts = play(seed)
+    assert counts["updates counted"] > 0
+
+
+@pytest.mark.parametrize("bug", ["a repeated update is stored again", "a turn's blobs are swept"])
+def test_a_planted_bug_is_caught(bug):
+    """The benchmark also plants the ones that take dozens of schedules to show."""
+    with BUGS[bug].plant(), pytest.raises(Violation, match=BUGS[bug].caught_by):
+        for seed in range(36):
+            play(seed)

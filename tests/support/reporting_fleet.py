@@ -1,0 +1,112 @@
+"""Fills a coordinator's store by sending reports to the real `TelemetryReceiver`, and runs the command on it."""
+
+import sys
+import time
+
+import pytest
+
+from sunfed.clock import Clock
+from sunfed.protocol.events import Log, Received, Save, Send, Tick
+from sunfed.protocol.history import Hour, Round, Score, Totals, Turn
+from sunfed.protocol.jobs import TrainConfig
+from sunfed.protocol.messages import COORDINATOR, Report, Status
+from sunfed.storage.store import Store
+from sunfed.units import HOUR_S, WH_J
+from sunfed_cli.main import main
+from sunfed_coordinator.rounds.machine import Coordinator
+from sunfed_coordinator.rounds.telemetry import TelemetryReceiver
+from sunfed_coordinator.state.node_reports import CoordinatorHealth
+from sunfed_coordinator.state.trial import Trial
+
+CHROMIUM_FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+CHROMIUM_FLAGS += ["--disable-component-update", "--disable-sync"]
+NASTY = [
+    '<img src=x onerror="window.ran=1">',
+    "</script><script>window.ran=1</script>",
+    "=1+1",
+    '<a href="#x">it\'s</a>',
+    "[red]\x1b[2J\n\\\u202e",
+    "__proto__",
+]
+STATUS = Status(
+    release="0.1.0",
+    costs="measured",
+    mains=False,
+    stored_j=96 * WH_J,
+    capacity_j=240 * WH_J,
+    reserve_j=118 * WH_J,
+    load_w=4,
+    reason="",
+    used_bytes=40_000_000,
+    monthly_bytes=1e9,
+    held_back=(),
+    asleep=False,
+    next_in_s=900,
+)
+HOUR = Hour(stored_j=96 * WH_J, capacity_j=240 * WH_J, threshold_j=118 * WH_J, solar_w=20, load_w=4)
+WORKED = Turn(
+    round=1,
+    margin_j=1e4,
+    work="train",
+    config=TrainConfig(epochs=2, batch=64),
+    energy_j=900,
+    planned_j=800,
+    metered_j=850,
+)
+
+
+class Desk:
+    """A coordinator's store, in FOLDER/state."""
+
+    def __init__(self, folder):
+        folder.mkdir(exist_ok=True)
+        (folder / "coordinator.toml").write_text("")
+        self.folder, self.state, self.clock = folder, folder / "state", Clock(None)
+        self.store, self.sent = Store(self.state), {}
+        self.restart()
+
+    def restart(self):
+        saved = self.store.load(COORDINATOR)
+        self.coordinator = Coordinator(Trial(), {})
+        self.listener = TelemetryReceiver(
+            self.coordinator, saved, CoordinatorHealth(release="0.1.0"), self.store.log, lambda: (0, 0, "")
+        )
+        self.handle(Tick(), self.clock.now_s())
+
+    def handle(self, event, now_s):
+        actions = self.listener.handle(event, now_s)
+        for action in actions:
+            if isinstance(action, Save):
+                self.store.save(COORDINATOR, *action)
+            elif isinstance(action, Log):
+                self.store.log(COORDINATOR, now_s, action.record)
+        return [action.message for action in actions if isinstance(action, Send)]
+
+    def report(self, node, ago_s=0, rows=(), **status):
+        """The rows are an hour apart, and the last is as old as the report."""
+        packed = [(round(HOUR_S * (len(rows) - 1 - i)), type(row).__name__, row.pack()) for i, row in enumerate(rows)]
+        first = self.sent.get(node, 0)
+        self.sent[node] = first + len(rows)
+        report = Report(journal=1, clock_s=time.time(), status=STATUS.changed(**status), first=first, rows=packed)
+        self.handle(Received(node, report), self.clock.now_s() - ago_s)
+
+    def round(self, number, ago_s=0, note=""):
+        accuracy, at_s = 1 - 1 / (number + 1), self.clock.now_s() - ago_s
+        score = Score(validation=accuracy, test=None, by_class={})
+        counts = {"offers": 3, "invited": 2, "updates": 2, "adopted": True, "by_class": {}}
+        row = Round(number=number, work="train", accuracy=accuracy, score=score, note=note, **counts)
+        totals = Totals(learning_energy_j=900 * number, bytes_up=50_000 * number, bytes_down=90_000 * number)
+        for record in (row, totals):
+            self.store.log(COORDINATOR, at_s, record)
+
+    def commit(self):
+        self.store.save("@clock", "mark", self.clock.mark())
+        self.store.commit()
+
+
+def sunfed(capsys, *arguments):
+    """Return the exit status and all that was printed."""
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as exit_:
+        patch.setattr(sys, "argv", ["sunfed", *map(str, arguments)])
+        main()
+    return exit_.value.code, "".join(capsys.readouterr())

@@ -1,0 +1,127 @@
+"""The units, and the installer's switching of releases. benchmarks/install_image.py runs its pip and chroot."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from sunfed.config.loader import read_toml
+from sunfed_agent.board.suspend import HELPER_SOCKET
+
+FILES = Path(__file__).parents[2] / "systemd"
+needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
+
+_spec = importlib.util.spec_from_file_location("install", FILES / "install.py")
+install = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(install)
+
+# The agent of a release does what the release's `behaviour` file says.
+_SYSTEMCTL = """#!/bin/sh
+behaviour=$(cat "$ROOT/opt/sunfed/current/behaviour")
+case "$1 $behaviour" in
+    "restart never-ready") exit 1 ;;
+    "restart "*) echo "$2 $behaviour" >> "$ROOT/started" ;;
+    "show crashes") echo "Result=success NRestarts=$$" ;;
+    "show "*) echo "Result=success NRestarts=0" ;;
+esac
+"""
+
+
+@needs_systemd
+def test_the_units_verify_without_a_warning():
+    check = subprocess.run(["systemd-analyze", "verify", *FILES.glob("sunfed-*")], capture_output=True, text=True)
+    assert (check.returncode, [line for line in check.stderr.splitlines() if "sunfed" in line]) == (0, [])
+    assert f"ListenStream=/{HELPER_SOCKET}\n" in (FILES / "sunfed-suspend.socket").read_text()
+
+
+@needs_systemd
+@pytest.mark.parametrize("service", ["agent", "coordinator", "broker"])
+def test_exposure_is_at_most_3(service):
+    command = ["systemd-analyze", "security", "--offline=true", "--threshold=30", FILES / f"sunfed-{service}.service"]
+    assert subprocess.run(command, capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize("service", ["agent", "coordinator"])
+def test_onnx_runtime_is_shown_no_offline_core(service):
+    cores = "/sys/devices/system/cpu"
+    assert f"\nBindReadOnlyPaths=-{cores}/online:{cores}/present\n" in (FILES / f"sunfed-{service}.service").read_text()
+
+
+def test_the_installer_brings_all_that_learning_needs_but_torch():
+    learning = read_toml(FILES.parent / "pyproject.toml")["project"]["optional-dependencies"]["learning"]
+    left_out = set(learning) - {*install.WITHOUT_DEPENDENCIES, *install.BESIDE_THEM}
+    assert {requirement.partition(">")[0] for requirement in left_out} == {"sunfed[board]", "torch", "torchvision"}
+
+
+@pytest.mark.parametrize(
+    ("numpy", "is_jetpack_6", "pinned"),
+    [("1.26.1", True, "1.26.1"), ("1.21.5", True, "1.26.4"), (None, True, "1.26.4"), ("2.2.0", False, "2.2.0")],
+)
+def test_the_systems_builds_are_pinned(numpy, is_jetpack_6, pinned):
+    system = {"torch": "2.5.0a0+872d972e41.nv24.8", "tensorrt": "10.3.0"}
+    assert install.pins(system | ({"numpy": numpy} if numpy else {}), is_jetpack_6) == system | {"numpy": pinned}
+
+
+class Rehearsal(install.Installer):
+    def build(self, release, previous, source, coordinator):
+        shutil.copytree(FILES, release / "systemd")
+        with (release / "systemd/sunfed-agent.service").open("a") as unit:
+            unit.write(f"# {source}")
+        (release / "behaviour").write_text(source)
+        if source == "unbuildable":
+            raise subprocess.CalledProcessError(1, "pip")
+
+
+@pytest.fixture
+def board(tmp_path, monkeypatch):
+    """Enrolled, and running its first release."""
+    tools, root = tmp_path / "tools", tmp_path / "root"
+    tools.mkdir()
+    for tool in ("systemctl", "systemd-sysusers", "systemd-tmpfiles"):
+        (tools / tool).write_text(_SYSTEMCTL if tool == "systemctl" else "#!/bin/sh\n")
+        (tools / tool).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tools}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("ROOT", str(root))
+    monkeypatch.setattr(install, "SETTLE_S", 0)
+    monkeypatch.setattr(os, "sync", lambda: None)
+    (root / "etc/sunfed").mkdir(parents=True)
+    (root / "etc/sunfed/agent.toml").touch()
+    installer = Rehearsal(root)
+    installer.install("first", False, True)
+    return installer
+
+
+def assert_runs(board, release):
+    assert (board.current / "behaviour").read_text() == release
+    assert (board.root / "etc/systemd/system/sunfed-agent.service").read_text().endswith(f"# {release}")
+    assert (board.root / "started").read_text().splitlines()[-1] == f"sunfed-agent.service {release}"
+
+
+def test_upgrades_keep_two_releases(board):
+    for release in ("second", "third"):
+        board.install(release, False, True)
+        assert_runs(board, release)
+    assert sorted(path.name for path in board.releases.iterdir()) == ["2", "3"]
+
+
+@pytest.mark.parametrize(
+    ("release", "words"),
+    [("never-ready", "never became ready.*Went back"), ("crashes", "but failed.*Went back"), ("unbuildable", "pip")],
+)
+def test_a_bad_release_leaves_the_old_one_running_and_the_next_works(board, release, words):
+    with pytest.raises((install.InstallError, subprocess.CalledProcessError), match=words):
+        board.install(release, False, True)
+    assert_runs(board, "first")
+    board.install("mended", False, True)
+    assert_runs(board, "mended")
+
+
+def test_an_image_that_holds_a_key_is_refused(tmp_path):
+    for file in ("usr/bin/python3", "etc/sunfed/node.key"):
+        (tmp_path / file).parent.mkdir(parents=True)
+        (tmp_path / file).touch()
+    with pytest.raises(install.InstallError, match="on every board"):
+        install.install_in_image(tmp_path, FILES.parent, False)
