@@ -5,6 +5,7 @@ twice. Whoever has two uploads can subtract them. So any two differ in no sample
 That holds across generations too, since frozen stages give the same features in both.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -73,13 +74,14 @@ def next_change(
     is_cached: Callable[[np.ndarray], np.ndarray],
     max_unseen: float,
 ) -> Change:
+    """Plan within `max_unseen` forward passes. As many as the plan without a limit needs give that very plan."""
     names, position = _merged(releases.classes, classes)
     wanted = wanted._replace(labels=position[wanted.labels])
     # One table of every (sample, class) that is wanted or was ever released.
     keys, labels = np.concatenate([wanted.keys, releases.keys]), np.concatenate([wanted.labels, releases.labels])
     identities, first, index = np.unique(_identities(keys, labels, names), return_index=True, return_inverse=True)
     rows = np.concatenate([wanted.rows, np.full(len(releases.keys), -1)])[first]
-    table = Samples(rows, keys[first], labels[first], np.zeros(len(first), np.int8))
+    table = Samples(rows, keys[first], labels[first], np.zeros(len(first), np.int8), first)
     entries, want, cached = index[len(wanted.keys) :], rows >= 0, is_cached(table.keys)
 
     def upload(number: int) -> np.ndarray:
@@ -99,16 +101,22 @@ def next_change(
                 return permitted
             target = target & ~doubled
 
+    def planned(affordable: np.ndarray, passes: float) -> tuple[np.ndarray, bool]:
+        target = settled(_large_enough(affordable, table.labels))
+        afresh = bool((now & ~target & ~cached).any())
+        if afresh and ((target & ~cached & ~want).any() or (target & ~cached).sum() > passes):
+            return settled(_large_enough(affordable | (now & ~cached), table.labels)), False
+        return target, afresh
+
     now = upload(releases.uploads)
-    needed = np.flatnonzero(want & ~now & ~cached)
-    # Classes take turns, in blocks that are large enough to release.
-    turns = np.lexsort((table.labels[needed], ranks_in_class(table.labels[needed]) // MIN_CLASS_SAMPLES))
-    affordable = want.copy()
-    affordable[needed[turns][int(min(max_unseen, len(needed))) :]] = False
-    target = settled(_large_enough(affordable, table.labels))
-    afresh = bool((now & ~target & ~cached).any())
-    if afresh and ((target & ~cached & ~want).any() or (target & ~cached).sum() > max_unseen):
-        target, afresh = settled(_large_enough(affordable | (now & ~cached), table.labels)), False
+    target, afresh = planned(want, math.inf)
+    if (target & ~cached & (afresh | ~now)).sum() > max_unseen:
+        # A short budget goes only to samples that a full one would release. Classes take turns, in releasable blocks.
+        needed = np.flatnonzero(target & ~now & ~cached)
+        turns = np.lexsort((table.labels[needed], ranks_in_class(table.labels[needed]) // MIN_CLASS_SAMPLES))
+        affordable = want & (now | cached)
+        affordable[needed[turns][: int(max_unseen)]] = True
+        target, afresh = planned(affordable, max_unseen)
     add, remove, number = target & ~now, now & ~target, np.int32(releases.uploads + 1)
     removed = np.where(remove[entries], np.minimum(releases.removed, number), releases.removed)
     after = releases._replace(classes=names, removed=removed).entered(table.keys[add], table.labels[add], number)

@@ -20,6 +20,7 @@ class Samples(NamedTuple):
     keys: np.ndarray
     labels: np.ndarray
     splits: np.ndarray
+    groups: np.ndarray  # equal for the samples of one burst or one set of near-copies
 
     def where(self, chosen: np.ndarray) -> "Samples":
         return Samples(*(column[chosen] for column in self))
@@ -46,7 +47,8 @@ class SampleIndex(NamedTuple):
         """Those of `rows` that are entered and readable, each content once."""
         entries = find(self.stamps, data.stamps(rows))
         rows, entries = rows[entries >= 0], entries[entries >= 0]
-        found = Samples(rows, self.keys[entries], data.labels[rows], self.splits[entries])
+        groups = bursts.groups(self.times_s[entries], data.labels[rows])
+        found = Samples(rows, self.keys[entries], data.labels[rows], self.splits[entries], groups)
         found = found.where(found.keys != UNREADABLE)
         _, first, alike = np.unique(found.keys, return_index=True, return_inverse=True)
         disputed = np.flatnonzero(found.labels != found.labels[first][alike])

@@ -13,13 +13,13 @@ from sunfed.learning.jobs.runner import JobRunner
 from sunfed.protocol.jobs import Create, Train, TrainConfig
 from sunfed.storage.blobs import Blobs
 
-CLASSES = ("fox", "deer", "owl")
+CLASSES = ("fox", "deer", "owl", *(f"rare-{number}" for number in range(17)))
 
 
 def change_for(releases, files, cached=None, max_unseen=math.inf):
     """`files` maps each sample's key to its label."""
     keys, labels = np.array(list(files), np.uint64), np.array(list(files.values()), np.int64)
-    samples = Samples(np.arange(len(keys)), keys, labels, np.zeros(len(keys), np.int8))
+    samples = Samples(np.arange(len(keys)), keys, labels, np.zeros(len(keys), np.int8), np.arange(len(keys)))
     is_cached = (
         (lambda keys: np.ones(len(keys), bool)) if cached is None else (lambda keys: np.isin(keys, list(cached)))
     )
@@ -104,6 +104,41 @@ def test_any_two_uploads_differ_by_many_samples_or_none_and_no_sample_counts_twi
     for one, other in itertools.combinations(uploads, 2):
         by_class = Counter(label for _, label in one ^ other)
         assert not by_class or (by_class.total() >= 64 and min(by_class.values()) >= 16)
+
+
+@pytest.mark.parametrize(("budget", "counts"), [(120, {8: 60, 9: 60}), (64, {8: 32, 9: 32})])
+def test_no_pass_is_spent_on_a_class_that_is_too_small_to_release(budget, counts):
+    change = change_for(DisclosureLog(), files_of(*[15] * 8, 60, 60), cached=(), max_unseen=budget)
+    assert Counter(change.add.labels.tolist()) == counts
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_promised_passes_release_what_was_promised_as_a_long_tailed_folder_changes(seed):
+    random = np.random.default_rng(seed)
+    shares = random.permutation(1 / np.arange(1, len(CLASSES) + 1) ** 1.3)
+    files, cached, releases, keys = {}, set(), DisclosureLog(), itertools.count(1)
+    for _ in range(12):
+        labels = random.choice(len(CLASSES), random.integers(250), p=shares / shares.sum())
+        files |= {next(keys): int(label) for label in labels}
+        for key in random.permutation(list(files))[: random.choice([0, 0, 5, 80])].tolist():
+            if random.random() < 0.5:
+                del files[key]
+            else:
+                files[key] = int(random.integers(len(CLASSES)))
+        if random.random() < 0.2:
+            releases, cached = releases.followed_by(DisclosureLog()), set()
+        elif random.random() < 0.2:
+            cached = set()
+        promised = change_for(releases, files, cached)
+        kept = change_for(releases, files, cached, promised.unseen)
+        assert (kept.size, covered(kept.after)) == (promised.size, covered(promised.after))
+        budget = int(random.integers(64, 200))
+        short = change_for(releases, files, cached, budget)
+        assert short.unseen <= budget and set(short.add.keys.tolist()) - cached <= set(promised.add.keys.tolist())
+        if promised.size and not releases.uploads and not cached:
+            assert short.size >= 64
+        releases, cached = short.after, cached | set(short.add.keys.tolist())
+    assert releases.uploads
 
 
 @pytest.mark.parametrize("samples", [15, 16])

@@ -114,6 +114,15 @@ def test_work_spread_over_days_counts_each_sample_once_and_computes_it_once(site
     site.assert_matches_its_files(site.gather())
 
 
+@pytest.mark.parametrize(("budget", "jobs"), [(96, 1), (40, 2), (7, 10)])
+def test_passes_too_few_for_an_upload_are_kept_for_the_next_job(site, budget, jobs):
+    for name, count in {**dict.fromkeys("abcdefgh", 15), "fox": 60, "owl": 60}.items():
+        site.add(name, count)
+    assert site.survey().releasable == 96
+    *early, last = (site.gather(max_samples=budget) for _ in range(jobs))
+    assert not any(early) and last.counts.sum() == site.passes == min(96, budget * jobs)
+
+
 def test_a_stopped_pass_releases_what_it_has_and_goes_on_from_there(site):
     site.add("fox", 400)
     assert site.gather(stop=lambda done: done >= 0.5).counts.tolist() == [160]

@@ -61,7 +61,7 @@ def evaluate(context: JobContext, job: Evaluate) -> Evaluated:
     keys = data.stamps(rows) if job.card.split_head else rows
     keep_generations(context.cache_root(None, "test"), {job.parts[0].model})
     source = context.features(job.card, job.parts[0], None, "test")
-    (hits,) = _hits([weights], source, data, Samples(rows, keys, data.labels, rows), None)
+    (hits,) = _hits([weights], source, data, Samples(rows, keys, data.labels, rows, rows), None)
     return score(data, rows[hits != UNSEEN], hits[hits != UNSEEN] == 1)
 
 

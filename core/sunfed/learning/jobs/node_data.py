@@ -110,8 +110,11 @@ def gather(context: JobContext, job: ComputeStatistics, shard: Shard | None, sto
         # What was computed is cached, so plan again around what could not be read or finished.
         index = forget_unreadable(context, index, features)
     if features.cache and not features.stopped:
-        lost = _lost(features.cache, _releases(context, uploads), context.samples(shard, index).training(), classes)
-        affordable = lost.where(np.arange(len(lost.rows)) < job.max_samples - features.computed)
+        # Passes that are left fill the cache for the next upload, so that even the smallest budgets add up.
+        training, releases = context.samples(shard, index).training(), _releases(context, uploads)
+        following = next_change(releases, training, classes, features.is_cached, math.inf).after
+        missing = _lost(features.cache, following, training, classes)
+        affordable = missing.where(np.arange(len(missing.rows)) < job.max_samples - features.computed)
         for at, _ in features.slabs(affordable, stop):
             if not features.is_cached(affordable.keys[at]).all():  # the disk takes no more
                 break
