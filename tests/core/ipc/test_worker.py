@@ -18,7 +18,7 @@ class JobRunner:
         if job.features:
             {}
         return DataSummary(samples=os.getpid())
-sys.modules["sunfed.learning.jobs.runner"] = types.SimpleNamespace(JobRunner=Trainer)
+sys.modules["sunfed.learning.jobs.runner"] = types.SimpleNamespace(JobRunner=JobRunner)
 from sunfed.entrypoints.worker import main
 main()
 """
