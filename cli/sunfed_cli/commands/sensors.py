@@ -20,6 +20,7 @@ def command(
     """Watch one battery monitor or charge controller. With --json, print one reading and exit."""
     import json
     import math
+    import signal
     import time
     from contextlib import closing, suppress
 
@@ -31,7 +32,15 @@ def command(
         port = Port(parse_device(device), SILENCE_S)
     except ValueError as error:
         raise InputError(f"{device!r}: {error}.") from error
+    interrupted = False
+
+    def interrupt(*_: object) -> None:
+        nonlocal interrupted
+        interrupted = True  # Python discards the exception if it is raised in a finaliser, such as a serial port's
+        raise KeyboardInterrupt
+
     with closing(port), suppress(KeyboardInterrupt):
+        signal.signal(signal.SIGINT, interrupt)  # a script's background commands start with the signal ignored
         if as_json:
             if not (sample := port.wait()):
                 raise InputError(f"{port.problem}. {port.remedy}.")
@@ -42,6 +51,8 @@ def command(
         shown = ""
         while True:  # a device that is missing may be plugged in at any moment
             sample = port.wait()
+            if interrupted:
+                return
             line = sample.describe() if sample and not port.failed else f"{port.problem}. {port.remedy}."
             if line != shown or not port.failed:
                 print(time.strftime("%H:%M:%S"), shown := line, flush=True)

@@ -138,3 +138,41 @@ def test_the_live_sensor_through_unplugging_and_a_restart(tmp_path, pty):
         reading = until(known)
         assert reading.stored_j / reading.capacity_j == pytest.approx(0.97, abs=0.005)
     assert pty.listen() == b""
+
+
+# pyserial closes a port once more in its finaliser, where Python discards every exception.
+CTRL_C_IN_FINALISER = """
+import serial, signal
+def close(port, real=serial.Serial.close):
+    real(port) if port.is_open else signal.raise_signal(signal.SIGINT)
+serial.Serial.close = close
+"""
+
+
+def watch_sensors(path, prelude):
+    command = [
+        sys.executable,
+        "-c",
+        f"{prelude}\nfrom sunfed_cli.main import main; main()",
+        "sensors",
+        f"vedirect:{path}",
+    ]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+
+def test_sensors_hears_a_ctrl_c_that_comes_while_an_unplugged_device_is_closed(pty):
+    with watch_sensors(pty.repeat(mppt(13.4, 2)).path, CTRL_C_IN_FINALISER) as watch:
+        assert "13.40 V" in watch.stdout.readline()
+        pty.close()
+        assert next((line for line in watch.stdout if "13.40 V" not in line), None) is None
+    assert watch.returncode == 0
+
+
+def test_sensors_hears_ctrl_c_although_a_shell_started_it_in_the_background(pty):
+    ignored = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"  # as `command &` does in a script
+    with watch_sensors(pty.repeat(mppt(13.4, 2)).path, ignored) as watch:
+        assert "13.40 V" in watch.stdout.readline()
+        watch.send_signal(signal.SIGINT)
+        pty.close()
+        assert next((line for line in watch.stdout if "13.40 V" not in line), None) is None
+    assert watch.returncode == 0
