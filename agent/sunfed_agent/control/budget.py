@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from numbers import Real
 from typing import NamedTuple
 
 from sunfed import plugins
@@ -188,10 +189,23 @@ def _load_rule(spec: str) -> Rule:
 
 
 def _checked(margin: object, spec: str) -> Margin:
-    if not isinstance(margin, Margin) or math.isnan(margin.energy_j):
-        raise InputError(f"budget.rule = {spec!r} returned {margin!r}. Return a Margin with a number of joules.")
-    energy_j = max(-UNLIMITED_J, min(UNLIMITED_J, margin.energy_j))
-    return margin._replace(energy_j=energy_j, spill_j=max(0.0, min(margin.spill_j, energy_j)))
+    """Return what a user's rule gave, in finite numbers that can be stored and sent."""
+    if not (isinstance(margin, Margin) and _is_well_typed(margin)) or math.isnan(margin.energy_j):
+        raise InputError(
+            f"budget.rule = {spec!r} returned {margin!r}. Return a Margin with numbers of joules and a text reason."
+        )
+    energy_j, threshold_j = _bounded(margin.energy_j), margin.threshold_j
+    threshold_j = _bounded(threshold_j) if threshold_j is not None and math.isfinite(threshold_j) else None
+    return Margin(energy_j, threshold_j, margin.reason or "", max(0.0, min(float(margin.spill_j), energy_j)))
+
+
+def _is_well_typed(margin: Margin) -> bool:
+    energies_j = margin.energy_j, margin.threshold_j or 0.0, margin.spill_j
+    return all(isinstance(it, Real) for it in energies_j) and isinstance(margin.reason or "", str)
+
+
+def _bounded(energy_j: float) -> float:
+    return max(-UNLIMITED_J, min(UNLIMITED_J, float(energy_j)))
 
 
 def _wh(energy_j: float) -> int:

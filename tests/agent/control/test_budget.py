@@ -4,11 +4,12 @@ from pathlib import Path
 
 import pytest
 
+from sunfed import plugins
 from sunfed.config.cost_table import load_profile
 from sunfed.config.loader import validate
 from sunfed.errors import InputError
 from sunfed_agent.control import forecast
-from sunfed_agent.control.budget import UNLIMITED_J, Budget
+from sunfed_agent.control.budget import UNLIMITED_J, Budget, Margin
 from sunfed_agent.control.settings import BudgetSettings
 from sunfed_agent.control.weather import KEPT_HOURS
 from sunfed_agent.node.resources import NodeSetup, Resources
@@ -222,6 +223,27 @@ def test_a_users_rule_is_checked(tmp_path, monkeypatch):
     for name, message in {"number": "cannot be called", "bare": "Return a Margin", "absent": "define absent"}.items():
         with pytest.raises(InputError, match=message):
             lived(0, rule=f"odd_rules:{name}").margin(reading(1), 0)
+
+
+@pytest.mark.parametrize(
+    ("given", "cleaned"),
+    [
+        (Margin(-math.inf, math.inf, "night"), Margin(-UNLIMITED_J, None, "night")),
+        (Margin(5, math.nan, spill_j=math.nan), Margin(5)),
+        (Margin(5, 1e300, spill_j=math.inf), Margin(5, UNLIMITED_J, spill_j=5)),
+        (Margin(5, 7, "kept", 2), Margin(5, 7, "kept", 2)),
+    ],
+)
+def test_a_users_margin_is_made_finite(monkeypatch, given, cleaned):
+    monkeypatch.setattr(plugins, "load", lambda *_: lambda *_: given)
+    assert lived(0, rule="own:rule").margin(reading(1), 0) == cleaned
+
+
+@pytest.mark.parametrize("given", [Margin(math.nan), Margin(None), Margin(5, "night"), Margin(5, 7, 2)])
+def test_a_users_margin_with_a_field_of_the_wrong_kind_is_refused(monkeypatch, given):
+    monkeypatch.setattr(plugins, "load", lambda *_: lambda *_: given)
+    with pytest.raises(InputError, match="Return a Margin with numbers"):
+        lived(0, rule="own:rule").margin(reading(1), 0)
 
 
 def test_a_restarted_agent_looks_at_its_data_again_but_not_on_a_low_battery():
