@@ -79,7 +79,8 @@ class Runtimes:
             return TORCH
         if self.card.sizes[0].macs < SMALL_MACS:
             return FLOAT
-        if precision == "float32":
+        # A backbone that changes in every round would not repay the timing and building of rivals.
+        if precision == "float32" or not self.card.split_head:
             return TORCH if self._network[1].device == "cuda" else FLOAT
         samples = self.input_spec.probes(CHECK_PROBES, seed=1)
         if examples is not None and self.card.image_px:
@@ -112,8 +113,14 @@ class Runtimes:
         from sunfed.runtime.graph import Graph
 
         linear = any(node.op_type == "MatMul" for node in int8.layers(Graph(self.float_model())))
-        rounded = [DYNAMIC] if linear else [INT8] * (self.card.image_px <= MAX_INT8_PX)
-        return rounded + [TORCH] * (mode.precision != "float32")  # last, since each process must then import torch
+        rivals = []
+        if linear:
+            rivals.append(DYNAMIC)
+        elif self.card.image_px <= MAX_INT8_PX:
+            rivals.append(INT8)
+        if mode.precision != "float32":
+            rivals.append(TORCH)  # last, since each process must then import torch
+        return rivals
 
     def _time_s(self, way: str, samples: np.ndarray) -> float:
         on_gpu = self._network[1].device == "cuda"

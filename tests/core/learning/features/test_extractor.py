@@ -24,7 +24,6 @@ def features(extractor, it, rows=None, data=None):
 def timed(monkeypatch):
     """Lets tiny models choose between ways, with INT8 as the faster one. Lists the ways that were timed."""
     ways = []
-    monkeypatch.setattr(runtimes, "TOLERANCE", 0.3)  # random weights amplify rounding, where trained ones absorb it
     monkeypatch.setattr(runtimes, "SMALL_MACS", 0)
     monkeypatch.setattr(runtimes.Runtimes, "_time_s", lambda _, way, __: ways.append(way) or 1 - 0.5 * ("int8" in way))
     return ways
@@ -40,13 +39,18 @@ def test_float_features_are_those_of_torch_and_a_warm_cache_needs_no_engine(pict
     assert np.array_equal(features(extractor(engine=None), it)[1], found)
 
 
-@pytest.mark.parametrize(("kind", "way"), [("resnet", "onnx-int8"), ("vit", "onnx-int8-dynamic")])
-def test_int8_is_one_function_whatever_a_node_holds_and_however_it_is_batched(pictures, extractor, timed, kind, way):
+@pytest.mark.parametrize(
+    ("kind", "way", "most_error"), [("resnet", "onnx-int8", 0.15), ("vit", "onnx-int8-dynamic", 0.02)]
+)
+def test_int8_is_one_function_whatever_a_node_holds_and_however_it_is_batched(
+    pictures, extractor, timed, kind, way, most_error
+):
     it, first, second = pictures(kind), extractor("first"), extractor("second")
     features(first, it, it.rows[:16])
     features(second, it, it.rows[-16:])
     assert first.ready(*it.job).way == second.ready(*it.job).way == way
     found = features(first, it)[1]
+    print("DIS", disagreement(found, it.features))
     assert 0 < disagreement(found, it.features) < runtimes.TOLERANCE
     shuffled = np.random.default_rng(0).permutation(it.rows)[:37]
     np.testing.assert_allclose(features(second, it, shuffled)[1], found[shuffled], atol=1e-5)
@@ -124,6 +128,13 @@ def test_a_backbone_that_changes_in_every_round_gets_no_engine(pictures, extract
     found = np.concatenate([part for _, part in extractor().features(card, *it.job[1:], it.data, it.rows)])
     assert disagreement(found, it.features) < 1e-4
     assert not list(tmp_path.iterdir())
+
+
+def test_serving_such_a_backbone_times_and_builds_no_rival(pictures, extractor, timed, tmp_path):
+    it = pictures()
+    ready = extractor().ready(it.card.changed(taps=False), *it.job[1:])
+    assert (ready.way, timed) == ("onnx-float", [])
+    assert {path.name for path in tmp_path.glob("work/*/*/*")} == {"onnx-float", "choice.json"}
 
 
 def test_unreadable_and_non_finite_samples_are_left_out(pictures, table, extractor, tmp_path):
