@@ -171,7 +171,7 @@ def test_a_change_of_generation_or_damaged_statistics_expose_no_new_sample(site)
 
 @pytest.mark.parametrize("rows", [70, 105])
 def test_a_cache_too_small_for_two_generations_keeps_the_one_that_is_learning(tmp_path, rows):
-    site = Site(tmp_path, cache_mb=(rows * 14 + 8) / 1e6)
+    site = Site(tmp_path, cache_mb=(rows * 18 + 8) / 1e6)
     site.add("fox", 100)
     site.gather(), site.check(BACKBONE), site.gather(backbone=TUNED)
     assert [site.check(TUNED, BACKBONE) for _ in range(2)] == [20, 20]
@@ -190,6 +190,30 @@ def test_lost_features_are_computed_again_within_the_budget(site, tmp_path):
     assert site.passes == 130 and site.stock.backlog == 30
     site.gather()
     assert site.descend(BACKBONE) == 80 and site.stock.books[0].statistics == statistics
+
+
+def damage_first_segment(tmp_path):
+    segment = min((tmp_path / "work" / "features").glob("*/*/*"))
+    segment.write_bytes(segment.read_bytes()[:-1] + b"\x7e")  # NaN
+
+
+def test_the_head_trains_around_a_damaged_segment_until_it_is_computed_again(site, tmp_path):
+    site.add("fox", 200)
+    site.gather(max_samples=80), site.gather()
+    damage_first_segment(tmp_path)
+    assert site.descend(BACKBONE) == 80 and site.survey().backlog == 80
+    site.gather()
+    assert site.descend(BACKBONE) == 160 and site.passes == 240
+
+
+def test_statistics_stay_right_when_deleted_samples_were_in_a_damaged_segment(site, tmp_path):
+    foxes = site.add("fox", 200)
+    site.gather()
+    segment = min((tmp_path / "work" / "features").glob("*/*/*"))
+    segment.write_bytes(segment.read_bytes()[: -160 * 6] + bytes(160 * 6))
+    for path in foxes[:100]:
+        path.unlink()
+    site.assert_matches_its_files(site.gather())
 
 
 def test_a_sample_that_is_moved_while_a_job_reads_it_keeps_its_split(site):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from sunfed.data.sample_index import Samples, find
-from sunfed.learning.features.cache import FeatureCache, widen
+from sunfed.learning.features.cache import DamagedSegment, FeatureCache, widen
 from sunfed.learning.schedule import Stop
 
 SLAB = 1024  # samples at a time: all that a power cut can cost, and all that is in memory
@@ -27,11 +27,11 @@ class FeatureSource:
 
     def slabs(self, samples: Samples, stop: Stop | None = None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield positions in `samples`, and their features. Cached or not, a sample gives the same values."""
-        cached = self.is_cached(samples.keys)
-        known, unknown = np.flatnonzero(cached), np.flatnonzero(~cached)
-        for start in range(0, len(known), SLAB):
-            assert self.cache
-            yield (at := known[start : start + SLAB]), self.cache.read(samples.keys[at])
+        missing = samples.rows >= 0  # the features of a deleted sample cannot be computed again
+        for at, features in self._cached_slabs(samples.keys):
+            missing[at] = False
+            yield at, features
+        unknown = np.flatnonzero(missing)
         for start in range(0, len(unknown), SLAB):
             asked, batches = unknown[start : start + SLAB], []
             for batch in self._extract(samples.rows[asked]):
@@ -55,3 +55,14 @@ class FeatureSource:
                 yield read, features
             if self.stopped:
                 return
+
+    def _cached_slabs(self, keys: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        left = np.flatnonzero(self.is_cached(keys))
+        while self.cache and len(left):
+            try:
+                features = self.cache.read(keys[left[:SLAB]])
+            except DamagedSegment:
+                left = left[self.cache.has(keys[left])]
+            else:
+                yield left[:SLAB], features
+                left = left[SLAB:]

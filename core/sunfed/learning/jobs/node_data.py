@@ -13,7 +13,7 @@ from sunfed.data.disclosure import NEVER, Change, DisclosureLog, next_change
 from sunfed.data.images import class_folders
 from sunfed.data.sample_index import SampleIndex, Samples
 from sunfed.errors import InputError, PeerError
-from sunfed.learning.features.cache import FeatureCache, keep_generations
+from sunfed.learning.features.cache import DamagedSegment, FeatureCache, keep_generations
 from sunfed.learning.features.source import FeatureSource
 from sunfed.learning.jobs.context import JobContext
 from sunfed.learning.numpy_backend import head_gradient
@@ -145,7 +145,10 @@ def descend(context: JobContext, job: HeadGradient, shard: Shard | None) -> Work
     random = np.random.default_rng(job.seed)
     fleet_counts = weights.get(head.COUNTS, np.zeros(len(weights[head.BIAS]), np.int64))
     chosen, importance = head_gradient.draw(targets[usable], fleet_counts, thresholds.HEAD_SAMPLES, random)
-    features = cache.read(samples.keys[usable[chosen]])
+    try:
+        features = cache.read(samples.keys[usable[chosen]])
+    except DamagedSegment:  # draw from what is left. The next scan finds the loss, and has it computed again
+        return descend(context, job, shard)
     gradient = head_gradient.gradient(weights, features, targets[usable[chosen]], importance, random)
     zeros = {name: np.zeros_like(values) for name, values in gradient.items()}
     update, residual = make_update(zeros, gradient, {}, job.int8, context.read(job.residual) if job.residual else {})
