@@ -11,3 +11,16 @@ class PeerError(Exception):
 
 class Restart(Exception):
     """A service's stored state no longer fits what it has in memory. The command starts again from the disk."""
+
+
+class DataUnavailable(InputError):
+    """The data folder cannot be read, perhaps only until its disk is back."""
+
+    def __init__(self, fault: str) -> None:
+        super().__init__(f"task.data cannot be read: {fault}")
+
+
+class MissingBlob(FileNotFoundError):
+    def __init__(self, digest: str, folder: object) -> None:
+        super().__init__(f"blob {digest} is missing or damaged, in {folder}")
+        self.digest = digest

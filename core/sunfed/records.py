@@ -1,11 +1,16 @@
 """The base of everything that is sent, stored or handed to a worker: frozen, validated, packed as msgpack."""
 
 import hashlib
-from typing import Annotated, Any, ClassVar
+import logging
+from functools import reduce
+from operator import getitem
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgpack
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from typing_extensions import Self
+
+logger = logging.getLogger(__name__)
 
 MAX_BLOB_BYTES = 1 << 30
 MAX_CLASSES = 10_000
@@ -14,6 +19,7 @@ Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 # Names become MQTT topic levels and folder names, so they hold no separator or wildcard.
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
 Text = Annotated[str, Field(max_length=1000)]
+Label = Annotated[str, Field(max_length=64)]
 Classes = Annotated[tuple[Annotated[str, Field(min_length=1, max_length=255)], ...], Field(max_length=MAX_CLASSES)]
 Count = Annotated[int, Field(ge=0, le=1 << 53)]
 Amount = Annotated[float, Field(ge=0)]
@@ -27,11 +33,18 @@ class Record(BaseModel):
     def pack(self) -> bytes:
         return msgpack.packb(self.__pydantic_serializer__.to_python(self))
 
+    def sent_fields(self) -> dict[str, Any]:
+        """Leaves out the fields at their defaults, so a peer that lacks a newer field is not troubled by it."""
+        return self.__pydantic_serializer__.to_python(self, exclude_defaults=True)
+
     def changed(self, **fields: Any) -> Self:
         """Return a copy with these fields replaced. Their values are not validated."""
         if not fields.keys() <= self.__dict__.keys():
             raise TypeError(f"{type(self).__name__} has no field {min(fields.keys() - self.__dict__.keys())!r}")
         return self.model_copy(update=fields)
+
+
+RecordT = TypeVar("RecordT", bound=Record)
 
 
 class Keyed(Record):
@@ -45,6 +58,20 @@ class Blob(Record):
 
     digest: Digest
     size_bytes: Annotated[int, Field(gt=0, le=MAX_BLOB_BYTES)]
+
+
+def read_known_fields(kind: type[RecordT], data: Any) -> RecordT:
+    """Validate what a later release may have added fields to. Those are logged, and removed from `data`."""
+    try:
+        return kind.model_validate(data)
+    except ValidationError as error:
+        faults = error.errors()
+        if any(fault["type"] != "extra_forbidden" for fault in faults):
+            raise
+    for *parents, name in (fault["loc"] for fault in faults):
+        del reduce(getitem, parents, data)[name]
+    logger.warning("Ignored the field %.100r of a %s, which a later release has added", name, kind.__name__)
+    return kind.model_validate(data)
 
 
 def digest_of(data: bytes) -> str:

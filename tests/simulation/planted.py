@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 from unittest.mock import patch
 
-from sunfed.service import host
+from sunfed.protocol.messages import Promise
 from sunfed_agent.node.running_job import RunningJob
 from sunfed_agent.node.state import NodeState
 from sunfed_coordinator.state.fleet import Participation
@@ -24,9 +24,7 @@ BUGS = {
     "a repeated update is stored again": Bug(
         partial(patch.object, Participation, "answered", property(lambda _: False)), "stored twice"
     ),
-    "promises leave before the commit": Bug(
-        partial(patch.object, host, "_is_promise", lambda _: False), "on disk|was swept"
-    ),
+    "promises leave before the commit": Bug(partial(patch.object, Promise, "is_promise", False), "on disk|was swept"),
     "a turn's blobs are swept": Bug(partial(patch.object, NodeState, "blobs", _held_models_alone), "was swept"),
     "running work is not supervised": Bug(
         partial(patch.object, RunningJob, "shortage", lambda *_: ""), "below its floor"

@@ -6,19 +6,16 @@ from sunfed.config import thresholds
 from sunfed.protocol.jobs import (
     Applied,
     Apply,
-    ComputeStatistics,
     Create,
     Created,
     DataSummary,
     Evaluate,
     Evaluated,
     GenerationUploads,
-    HeadGradient,
     ModelCard,
     ScanData,
     Size,
-    Train,
-    Validate,
+    WorkJob,
     WorkResult,
 )
 from sunfed.records import seed_for
@@ -53,20 +50,22 @@ class StandIn:
                     model = deltas.apply_patch(model, self.read(patch))
                 assert codec.fingerprint(model) == job.model
                 return Applied(weights=self.write(model))
-            case Train():
-                model = self.read(job.weights)
-                if job.head:
-                    self.read(job.head)
+            case WorkJob(work="train"):
+                model = self.read(job.models["trained"].blob)
+                if "head" in job.models:
+                    self.read(job.models["head"].blob)
                 trained = {name: values for name, values in model.items() if name != CLASSES}
-                samples = max(1, round(share * (job.max_samples or job.stock.samples)))
+                samples = max(1, round(share * job.max_samples))
                 return self.step(job, trained, job.config.int8, samples, {})
-            case HeadGradient():
-                weights = self.read(job.head)
+            case WorkJob(work="head"):
+                weights = self.read(job.models["head"].blob)
                 zeros = {name: np.zeros_like(weights[name]) for name in head.TRAINED}
-                return self.step(job, zeros, job.int8, job.stock.samples, {head.GRADIENT_WEIGHT: np.asarray(1.0)})
-            case ComputeStatistics():
+                return self.step(
+                    job, zeros, True in job.recipe.int8, job.stock.samples, {head.GRADIENT_WEIGHT: np.asarray(1.0)}
+                )
+            case WorkJob(work="statistics"):
                 return self.gather(job, share)
-            case Validate():
+            case WorkJob(work="check"):
                 return self.check(job)
             case Evaluate():
                 for part in job.parts:
@@ -98,8 +97,8 @@ class StandIn:
         return WorkResult(update=self.write(self.spoil(update | extra)), samples=samples, residual=residual)
 
     def gather(self, job, share):
-        self.read(job.backbone.blob)
-        generation, names = job.backbone.model, tuple(self.data)
+        self.read(job.models["backbone"].blob)
+        generation, names = job.models["backbone"].model, tuple(self.data)
         book = next((book for book in job.stock.books if book.generation == generation), None)
         others = tuple(other for other in job.stock.books if other is not book)[:1]
         statistics, samples = book and book.statistics, 0
@@ -116,14 +115,16 @@ class StandIn:
 
     def check(self, job):
         """A model's accuracy is drawn from its fingerprint, so some candidates are adopted and some are not."""
-        counts = np.full((len(self.data), 1 + len(job.models), 2), HELD_OUT, np.int64)
-        for column, parts in enumerate(job.models, 1):
+        slots = ("backbone", "candidate"), ("adopted-backbone", "adopted")
+        models = [[job.models[slot] for slot in pair if slot in job.models] for pair in slots]
+        counts = np.full((len(self.data), 1 + len(models), 2), HELD_OUT, np.int64)
+        for column, parts in enumerate(models, 1):
             known = unpack_names([self.read(part.blob) for part in parts][-1][CLASSES])
             hits = 12 + seed_for(parts[-1].model) % 3  # so close that a model with more classes always wins
             counts[:, column] = [[hits * (name in known)] for name in self.data]
         report = {CLASSES: pack_names(list(self.data)), "counts": counts}
         if job.ranges:
-            report["ranges"] = np.array([[0, seed_for(job.models[0][-1].model) % 100]], np.float32)
+            report["ranges"] = np.array([[0, seed_for(models[0][-1].model) % 100]], np.float32)
         return WorkResult(update=self.write(self.spoil(report)), samples=HELD_OUT * len(self.data))
 
     def read(self, digest):

@@ -10,7 +10,7 @@ from sunfed import clock
 from sunfed.config.cost_table import CostRow, Profile
 from sunfed.config.radio import Radio
 from sunfed.protocol.events import Connected, Done, Reconfigured
-from sunfed.protocol.jobs import Failed, Train, attempt
+from sunfed.protocol.jobs import Failed, attempt
 from sunfed.protocol.messages import COORDINATOR
 from sunfed.service.host import Host, Ports
 from sunfed.units import DAY_S, WH_J
@@ -140,7 +140,7 @@ class Station:
     def _true_time_s(self, run):
         """What the table first said, however the node has corrected it since."""
         corrections = self.machine.resources.local.corrections
-        return run.cost.time_s / (corrections.train if isinstance(run.job, Train) else corrections.forward).time
+        return run.cost.time_s / (corrections.train if run.job.config else corrections.forward).time
 
     def _finish(self, job):
         if job and job is self.job:

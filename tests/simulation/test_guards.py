@@ -8,12 +8,12 @@ import pytest
 
 from simulation.stand_ins import BODY
 from simulation.stations import CAPACITY_J
-from simulation.world import World, contributors, is_working, steps
+from simulation.world import World, contributors, is_working, steps, work_of
 from sunfed.config.task import TaskSettings, WorkerConfig
 from sunfed.errors import InputError
 from sunfed.protocol import messages
 from sunfed.protocol.history import Turn
-from sunfed.protocol.jobs import Failed, Route, Train
+from sunfed.protocol.jobs import Failed, Route
 from sunfed.protocol.messages import COORDINATOR, Chunk, Decline, Invitation, Offer, Standby, Terms, Update, Want
 from sunfed.records import Blob
 from sunfed.units import DAY_S, HOUR_S
@@ -134,7 +134,7 @@ def test_a_card_that_names_a_task_gets_no_code_imported(tmp_path, monkeypatch):
     (tmp_path / "planted.py").write_text("task = None")
     monkeypatch.syspath_prepend(tmp_path)
     _, node, _ = standing()
-    job = next(job for job in node.jobs if isinstance(job, Train))
+    job = next(job for job in node.jobs if work_of(job) == "train")
     trainer = JobRunner(WorkerConfig(task=TaskSettings(name="digits"), folder=str(tmp_path)), node.disk.blobs)
     with pytest.raises(InputError, match="planted:task"):
         trainer.run(job.changed(card=job.card.changed(task="planted:task")))
@@ -187,7 +187,7 @@ def test_a_crash_in_training_is_reported_and_tried_again_smaller_for_a_week(caus
     assert world.rounds[1].updates == 1
     node.kill(back_in_s=7 * DAY_S)
     world.run(7 * DAY_S + HOUR_S)
-    assert [job.config.batch for job in node.jobs if isinstance(job, Train)][:3] == [32, 16, 32]
+    assert [job.config.batch for job in node.jobs if work_of(job) == "train"][:3] == [32, 16, 32]
 
 
 def test_a_failed_survey_is_told_in_the_offer_and_tried_again():

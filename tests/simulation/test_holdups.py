@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from simulation.stand_ins import BODY
-from simulation.world import World, contributors, is_working, steps
-from sunfed.config.task import NO_DATA
-from sunfed.protocol.backoff import LONGEST_PAUSE_S, PAUSED, Backoff
+from simulation.world import World, contributors, is_working, steps, work_of
+from sunfed.protocol import codes
+from sunfed.protocol.backoff import LONGEST_PAUSE_S, Backoff
 from sunfed.protocol.events import Reconfigured
-from sunfed.protocol.jobs import Apply, Failed, Train
+from sunfed.protocol.jobs import Apply, Failed
 from sunfed.protocol.messages import Offer, Standby
 from sunfed.tensors import head
 from sunfed.units import HOUR_S
@@ -17,18 +17,19 @@ from sunfed_coordinator.aggregation.publishing import publish
 from sunfed_coordinator.state import stalls
 
 DIVERGED = Failed(reason="training reached NaN", cause="input")
+PAUSED = "paused after repeated failures"
 WAIT_S = 6 * HOUR_S
 
 
 def trainings(node):
-    return sum(isinstance(job, Train) for job in node.jobs)
+    return sum(work_of(job) == "train" for job in node.jobs)
 
 
 def test_a_node_whose_data_is_away_keeps_its_statistics_in_the_sum_and_resumes_within_the_hour():
     world = World("generations", nodes=2, trial={"course": {"min_gain": 1}})
     world.until(lambda: world.resting)
     node, total = world.nodes["n1"], world.hub.progress.total
-    node.failures += [Failed(reason=f"{NO_DATA}: it has gone", cause="input")] * 3
+    node.failures += [Failed(reason="it has gone", cause="input", code=codes.NO_DATA)] * 3
     world.until(lambda: not node.failures)
     assert world.messages(Offer, "n1")[-1].samples == 0
     world.until(lambda: world.messages(Offer, "n1")[-1].samples == 200, within_s=HOUR_S)
@@ -52,7 +53,7 @@ def test_training_that_always_fails_backs_off_until_the_settings_change(fault):
     node = world.nodes["n0"]
     if fault == "it diverges":
         run = node.worker.run
-        node.worker.run = lambda job, share: DIVERGED if isinstance(job, Train) else run(job, share)
+        node.worker.run = lambda job, share: DIVERGED if work_of(job) == "train" else run(job, share)
     else:
         node.worker.spoil = lambda update: update | {BODY: update[BODY] * np.nan}
     world.run(7 * HOUR_S)

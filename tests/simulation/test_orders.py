@@ -2,10 +2,10 @@
 
 import pytest
 
-from simulation.world import World, contributors, is_working, steps
+from simulation.world import World, contributors, is_working, steps, work_of
 from sunfed.protocol.events import Reconfigured
 from sunfed.protocol.history import Turn
-from sunfed.protocol.jobs import Failed, HeadGradient, Train
+from sunfed.protocol.jobs import Failed
 from sunfed.units import DAY_S, HOUR_S
 
 
@@ -48,7 +48,7 @@ def test_new_settings_reach_the_nodes():
     world.trial = world.trial.changed(recipe=world.trial.recipe.changed(learning_rate=0.5))
     world.hub.hear(Reconfigured(world.trial))
     world.close_rounds(1)
-    assert [job.recipe.learning_rate for job in world.nodes["n1"].jobs if isinstance(job, Train)] == [0.02, 0.5]
+    assert [job.recipe.learning_rate for job in world.nodes["n1"].jobs if work_of(job) == "train"] == [0.02, 0.5]
 
 
 def test_a_rollback_restores_the_model_everywhere_and_is_carried_out_once():
@@ -114,7 +114,7 @@ def test_a_rollback_gets_past_a_step_that_keeps_failing():
 def test_revoking_a_node_removes_its_statistics(when):
     world = World("generations")
     if when == "the head trains":
-        world.until(lambda: is_working(world.nodes["n0"], HeadGradient))
+        world.until(lambda: is_working(world.nodes["n0"], "head"))
     else:
         world.until(lambda: steps(world, "train") and not world.hub.progress.total)
     assert "c3" in world.hub.progress.adopted.weights.classes
@@ -142,7 +142,7 @@ def test_a_rollback_does_not_bring_a_revoked_node_back():
 def test_the_staged_course_waits_for_a_dark_class_and_names_it():
     world = World("generations", nodes=2)
     dark = world.nodes["n1"]
-    world.until(lambda: is_working(dark, HeadGradient))
+    world.until(lambda: is_working(dark, "head"))
     dark.kill(back_in_s=2 * DAY_S)
     world.run(HOUR_S)
     serial = world.hub.progress.serial

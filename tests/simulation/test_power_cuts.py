@@ -5,9 +5,8 @@ import copy
 import pytest
 
 from simulation.stations import EPOCH_S
-from simulation.world import CHUNK_BYTES, World, contributors, is_working
+from simulation.world import CHUNK_BYTES, World, contributors, is_working, work_of
 from sunfed.protocol.history import Contribution, Hour, Slept, Turn
-from sunfed.protocol.jobs import ComputeStatistics, Train
 from sunfed.protocol.messages import Chunk, Invitation, Offer, Receipt, Standby, Update
 from sunfed.units import DAY_S, HOUR_S
 
@@ -30,7 +29,7 @@ def test_a_killed_node_resumes_and_repeats_no_finished_work(doing):
     node.kill(back_in_s=300)
     assert model_after(world, 1) == model_after(unbroken, 1)
     assert len(world.messages(Chunk)) <= len(unbroken.messages(Chunk)) + 4
-    trained = [job for job in node.jobs if isinstance(job, Train)]
+    trained = [job for job in node.jobs if work_of(job) == "train"]
     # The worker knows its checkpoint by the job, so a resumed one must be the very same.
     assert trained == [trained[0]] * (2 if doing == "training" else 1)
 
@@ -148,7 +147,7 @@ def test_a_damaged_update_ends_the_turn_and_not_the_node(harm):
 def test_a_twenty_day_blackout_and_then_brown_outs_during_start_up():
     world = World("generations", nodes=1)
     node = world.nodes["n0"]
-    world.until(lambda: is_working(node, ComputeStatistics))
+    world.until(lambda: is_working(node, "statistics"))
     node.kill()
     world.run(20 * DAY_S)
     node.solar_w, node.down_s, spent_j = 5.0, 10 * DAY_S, node.learning_j

@@ -15,7 +15,6 @@ from sunfed.config.loader import merge
 from sunfed.protocol import messages, transfer
 from sunfed.protocol.events import Reconfigured
 from sunfed.protocol.history import Contribution, Round
-from sunfed.protocol.jobs import Train
 from sunfed.protocol.messages import COORDINATOR
 from sunfed.service import host
 from sunfed.units import DAY_S, HOUR_S
@@ -173,8 +172,12 @@ def steps(world, step):
     return [job for job in world.hub.jobs if getattr(job, "step", None) == step]
 
 
-def is_working(node, kind=Train):
-    return bool(node.job) and isinstance(node.job[0].job, kind)
+def work_of(job):
+    return getattr(job, "work", None)
+
+
+def is_working(node, work="train"):
+    return bool(node.job) and work_of(node.job[0].job) == work
 
 
 def contributors(world, work="train", since_round=0):

@@ -11,9 +11,9 @@ from sunfed.config.cost_table import Profile
 from sunfed.config.cost_table import Workload as ProfileWork
 from sunfed.config.methods import Recipe
 from sunfed.config.radio import Radio
-from sunfed.protocol.jobs import Cost, DataSummary, ModelCard, Size, TrainConfig, Work
+from sunfed.protocol.jobs import Cost, DataSummary, ModelCard, Size, TrainConfig
 
-# Training more than the later half of a pretrained model's arithmetic has not been seen to gain more.
+# The share of a pretrained model's arithmetic, from its end, beyond which training is not expected to gain more.
 USEFUL_DEPTH = 0.5
 
 
@@ -125,12 +125,12 @@ def _costs(option: Option) -> tuple[float, ...]:
 
 class Planner:
     def __init__(self, card: ModelCard, recipe: Recipe, profile: Profile, summary: DataSummary) -> None:
-        self._card, self._recipe, self._profile, self._stock = card, recipe, profile, summary
+        self.card, self.recipe, self.profile, self.summary = card, recipe, profile, summary
         self._sample = work_cost(profile, "forward", 64, card.sizes[0].macs, 1)
 
     @cached_property
     def _table(self) -> list[Option]:
-        return table(self._card, self._recipe, self._profile, self._stock.samples) if self._stock.samples else []
+        return table(self.card, self.recipe, self.profile, self.summary.samples) if self.summary.samples else []
 
     @cached_property
     def _front(self) -> list[Option]:
@@ -143,35 +143,16 @@ class Planner:
 
     @property
     def pass_j(self) -> float:
-        return self._sample.energy_j * (self._stock.samples + self._stock.held_out)
+        return self._sample.energy_j * (self.summary.samples + self.summary.held_out)
 
     def train(self, situation: Situation, only: TrainConfig | None = None) -> Plan | None:
         options = [option for option in self._table if option.config == only] if only else self._front
         plans = filter(None, (fit(option, situation) for option in options))
-        if self._recipe.course == "fedavg":
+        if self.recipe.course == "fedavg":
             return next(plans, None)
         return max(plans, key=lambda plan: gain_per_joule(plan, situation), default=None)
 
-    def plan(self, work: Work, situation: Situation, cached: bool) -> Plan | None:
-        """`cached` says that the round is for the generation whose features the node has been collecting."""
-        summary, width, classes = self._stock, self._card.features, len(self._stock.classes)
-        match work:
-            case "train":
-                return self.train(situation)
-            case "statistics":
-                # Statistics weigh megabytes however few samples they add, so a trickle waits.
-                least = max(thresholds.MIN_UPLOAD_SAMPLES, summary.samples // 20)
-                up_bytes = 2 * width * (width + 1) + 4 * width * classes
-                return self._forward(summary.unseen if cached else summary.releasable, least, up_bytes, situation)
-            case "check":
-                passes = summary.unseen_held_out if cached else 2 * summary.held_out
-                return self._forward(passes, thresholds.MIN_CLASS_SAMPLES, 1000 + 100 * classes, situation)
-            case "head":
-                samples, values = min(summary.samples, thresholds.HEAD_SAMPLES), thresholds.HEAD_WIDTH * width
-                cost = work_cost(self._profile, "forward", 64, 3 * values, samples)
-                return fit(Option(cost, values * (1 if True in self._recipe.int8 else 4), samples), situation)
-
-    def _forward(self, wanted: int, least: int, up_bytes: int, situation: Situation) -> Plan | None:
+    def forward(self, wanted: int, least: int, up_bytes: int, situation: Situation) -> Plan | None:
         """As many of the wanted forward passes as fit."""
         radio, down_bytes, limits, _, _ = situation
         room = min(

@@ -2,24 +2,30 @@
 
 from collections.abc import Mapping
 
-from sunfed.protocol.jobs import Apply, ComputeStatistics, Deployed, HeadGradient, Held, ScanData, Train, Validate
-from sunfed.protocol.messages import Invitation, Slot, Terms
-from sunfed.records import Blob, Record, seed_for
+from sunfed.protocol.jobs import (
+    Apply,
+    DataSummary,
+    Deployed,
+    Held,
+    ScanData,
+    Slot,
+    WorkJob,
+)
+from sunfed.protocol.messages import Invitation, Terms
+from sunfed.records import Blob, seed_for
 from sunfed_agent.control.planner import Option
 from sunfed_agent.node.state import Assignment, LocalState, NodeState
+from sunfed_agent.node.work.table import WORK
 
 
 def invalid_reason(invitation: Invitation, terms: Terms, models: Mapping[str, str]) -> str:
     """Say what keeps an invitation from being carried out, if anything does."""
-    apart = terms.card.split_head
-    needs: dict[str | None, set[Slot]] = {
-        None: {"adopted", "adopted-backbone"} if apart else {"adopted"},
-        "train": {"trained", "head"} if apart else {"trained"},
-        "statistics": {"backbone"},
-        "head": {"backbone", "head"},
-        "check": {"candidate", "backbone"} if apart else {"candidate"},
-    }
-    if not needs[invitation.work] <= invitation.routes.keys() or (invitation.work in ("statistics", "head")) > apart:
+    slots: set[Slot] | None = {"adopted", "adopted-backbone"} if terms.card.split_head else {"adopted"}
+    if invitation.work:
+        if invitation.work not in WORK:
+            return f"this release has no work of the kind {invitation.work!r}"
+        slots = WORK[invitation.work].slots(terms.card)
+    if slots is None or not slots <= invitation.routes.keys():
         return "the invitation does not fit the model"
     for route in invitation.routes.values():
         if route.model not in models and not (route.base in models if route.base else len(route.blobs) == 1):
@@ -70,44 +76,26 @@ def deployable(terms: Terms, assignment: Assignment, ready: Mapping[Slot, Held])
     return Deployed(card=terms.card, model=ready["adopted"].model, parts=blobs)
 
 
-def survey(local: LocalState) -> ScanData:
+def scan_job(local: LocalState) -> ScanData:
     terms = local.terms
     features = terms.card.features if terms and terms.card.split_head else None
     return ScanData(stock=local.stock, held_out=terms.held_out if terms else (), features=features)
 
 
-def job(name: str, terms: Terms, local: LocalState, state: NodeState, assignment: Assignment, option: Option) -> Record:
-    invitation, card, summary, held = assignment.invitation, terms.card, local.stock, ready_models(assignment)
-    seed = seed_for(terms.seed, name, invitation.round)
-    if option.config:
-        return Train(
-            card=card,
-            weights=held["trained"].blob,
-            head=held["head"].blob if card.split_head else None,
-            config=option.config,
-            recipe=terms.recipe,
-            seed=seed,
-            residual=state.residuals.get("train"),
-            stock=summary,
-            max_samples=option.samples if card.split_head else None,
-        )
-    if invitation.work == "statistics":
-        return ComputeStatistics(card=card, backbone=held["backbone"], stock=summary, max_samples=option.samples)
-    if invitation.work == "head":
-        return HeadGradient(
-            card=card,
-            generation=held["backbone"].model,
-            head=held["head"].blob,
-            stock=summary,
-            int8=True in terms.recipe.int8,
-            seed=seed,
-            residual=state.residuals.get("head"),
-        )
-    models = parts(held, "backbone", "candidate"), parts(held, "adopted-backbone", "adopted")
-    return Validate(
-        card=card,
-        models=tuple(filter(None, models)),
+def work_job(
+    name: str, terms: Terms, summary: DataSummary, state: NodeState, assignment: Assignment, option: Option
+) -> WorkJob:
+    invitation = assignment.invitation
+    assert invitation.work
+    return WorkJob(
+        work=invitation.work,
+        card=terms.card,
+        recipe=terms.recipe,
+        models=ready_models(assignment),
         stock=summary,
         max_samples=option.samples,
+        config=option.config,
+        seed=seed_for(terms.seed, name, invitation.round),
+        residual=state.residuals.get(invitation.work),
         ranges=invitation.ranges,
     )

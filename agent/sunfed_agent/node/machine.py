@@ -8,6 +8,7 @@ never at the event, so the same code starts a step and resumes it after a power 
 import math
 from typing import Any
 
+from sunfed.protocol import codes
 from sunfed.protocol.backoff import Backoff
 from sunfed.protocol.events import (
     Action,
@@ -27,7 +28,7 @@ from sunfed.protocol.events import (
     Undecodable,
 )
 from sunfed.protocol.history import Slept, Turn
-from sunfed.protocol.jobs import Applied, Apply, DataSummary, Deployed, Failed, ScanData, Train, WorkResult
+from sunfed.protocol.jobs import Applied, Apply, DataSummary, Deployed, Failed, ScanData, WorkJob, WorkResult
 from sunfed.protocol.messages import (
     COORDINATOR,
     LATEST_S,
@@ -52,6 +53,7 @@ from sunfed_agent.node.offer import OpenOffer
 from sunfed_agent.node.resources import NodeSetup, Resources
 from sunfed_agent.node.running_job import JobOutcome, RunningJob
 from sunfed_agent.node.state import Assignment, NodeState
+from sunfed_agent.node.work.table import WORK
 from sunfed_agent.power.sensor import Reading
 
 FIRST_RETRY_S, LAST_RETRY_S = 5.0, 600.0
@@ -152,11 +154,12 @@ class Node(Timed):
             models=models,
         )
         down_bytes = sum(blob.size_bytes for blob in assignment.missing)
+        reason = job_builder.invalid_reason(invitation, terms, models)
         if invitation.work:
-            reason = self.resources.choose(self.state.turn, down_bytes, assignment).reason
-        else:  # inference is the node's own job, so it does not wait for a margin
-            reason = "the allowance is spent" * (down_bytes > self.resources.spare_bytes())
-        if reason := job_builder.invalid_reason(invitation, terms, models) or reason:
+            reason = reason or self.resources.choose(self.state.turn, down_bytes, assignment).reason
+        elif down_bytes > self.resources.spare_bytes():  # inference is the node's own job, so it needs no margin
+            reason = reason or "the allowance is spent"
+        if reason:
             self._decline(assignment, reason)
         else:
             self._open_offer.offer = None
@@ -171,12 +174,12 @@ class Node(Timed):
             case DataSummary():
                 if resources.local.problem:
                     self._offer_again()
-                self._note_data(result, surveyed_s=self._now_s, problem="")
+                self._note_data(result, surveyed_s=self._now_s, problem="", problem_code="")
             case Failed() if isinstance(job, ScanData):
                 summary = resources.local.stock.changed(samples=0, backlog=0, releasable=0)
-                self._note_data(summary, surveyed_s=self._now_s, problem=result.reason)
+                self._note_data(summary, surveyed_s=self._now_s, problem=result.reason, problem_code=result.code)
             case Failed() if assignment:
-                if isinstance(job, Train) and result.cause == "other":  # most often the kernel, for lack of memory
+                if isinstance(job, WorkJob) and job.config and result.cause == "other":  # most often a lack of memory
                     resources.learn(crashed_batch=job.config.batch, crashed_s=self._now_s)
                 if assignment.invitation.work:
                     resources.note_backoff(
@@ -193,12 +196,15 @@ class Node(Timed):
     def _finish(self, assignment: Assignment, plan: Plan, result: WorkResult, outcome: JobOutcome) -> None:
         work, spent = assignment.invitation.work, outcome.turn(assignment, plan, result.samples)
         if result.stock and result.stock != self.resources.local.stock:
-            self._note_data(result.stock, **({"gathered_s": self._now_s} if work == "statistics" else {}))
-        if outcome.metered and outcome.whole and work != "head":
-            self.resources.correct("train" if work == "train" else "forward", plan.option.work, outcome.metered)
+            uploaded = result.stock.books != self.resources.local.stock.books
+            self._note_data(result.stock, **({"gathered_s": self._now_s} if uploaded else {}))
+        if outcome.metered and outcome.whole and work and (metered_as := WORK[work].metered_as):
+            self.resources.correct(metered_as, plan.option.work, outcome.metered)
         assignment = assignment.changed(spent=spent)
         if not result.update:
-            return self._decline(assignment, spent.reason or "too few samples are ready to leave the node")
+            if spent.reason:
+                return self._decline(assignment, spent.reason)
+            return self._decline(assignment, "too few samples are ready to leave the node", codes.NOTHING_TO_SEND)
         if work and work in self.resources.backoff.by_work:
             self.resources.note_backoff(self.resources.backoff.after_success(work))
         update = Update(
@@ -270,7 +276,7 @@ class Node(Timed):
         if plan and local.terms:
             assignment = assignment.changed(config=plan.option.config)
             self._set(duty=assignment)
-            job = job_builder.job(self.setup.name, local.terms, local, self.state, assignment, plan.option)
+            job = job_builder.work_job(self.setup.name, local.terms, local.stock, self.state, assignment, plan.option)
             self._out.append(self.running.start(job, plan, resumed))
             self._supervise()
         elif not resumed:  # training that was cut off waits for energy, since part of it is paid for
@@ -285,7 +291,7 @@ class Node(Timed):
             self._end_turn(open_offer.lapsed(), could_work=True)
             return self._await_window()
         if (not open_offer.offer or self.resources.local.problem) and self.resources.scan_is_due():
-            return self._out.append(self.running.start(job_builder.survey(self.resources.local)))
+            return self._out.append(self.running.start(job_builder.scan_job(self.resources.local)))
         if open_offer.is_outdated(self.state, self.deployed):
             self._ask_at_once()
         if self._is_time_to_repeat():
@@ -293,9 +299,9 @@ class Node(Timed):
 
     # Endings
 
-    def _decline(self, assignment: Assignment, reason: str) -> None:
+    def _decline(self, assignment: Assignment, reason: str, code: str = "") -> None:
         if assignment.invitation.work:
-            self._send(Decline(round=assignment.invitation.round, reason=reason[:1000]))
+            self._send(Decline(round=assignment.invitation.round, reason=reason[:1000], code=code))
         self._end_assignment(assignment, reason)
 
     def _end_assignment(self, assignment: Assignment, reason: str) -> None:

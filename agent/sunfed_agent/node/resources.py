@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 from sunfed.config.cost_table import Profile
 from sunfed.config.radio import Radio
-from sunfed.config.task import NO_DATA
 from sunfed.config.thresholds import MIN_CLASS_SAMPLES
+from sunfed.protocol import codes
 from sunfed.protocol.backoff import Backoff
 from sunfed.protocol.events import Action, Log, Save
 from sunfed.protocol.history import Hour
@@ -22,6 +22,7 @@ from sunfed_agent.control.planner import Limits, Plan, Planner, Situation, wire_
 from sunfed_agent.control.settings import BudgetSettings
 from sunfed_agent.control.weather import KEPT_HOURS, HourTotals
 from sunfed_agent.node.state import Assignment, LocalState, NodeState
+from sunfed_agent.node.work.table import WORK
 from sunfed_agent.power.sensor import Reading
 
 SCAN_S = 3 * HOUR_S
@@ -96,7 +97,7 @@ class Resources:
 
     def scan_is_due(self) -> bool:
         surveyed_s = self.local.surveyed_s
-        every_s = DATA_AWAY_SCAN_S if self.local.problem.startswith(NO_DATA) else SCAN_S
+        every_s = DATA_AWAY_SCAN_S if self.local.problem_code == codes.NO_DATA else SCAN_S
         return surveyed_s is None or (self.now_s - surveyed_s >= every_s and self.margin().energy_j > 0)
 
     def margin(self) -> Margin:
@@ -150,6 +151,7 @@ class Resources:
             serving=serving,
             features=self._features(),
             classes=None if introduced else summary.classes,
+            works=tuple(WORK),
             expires_in_s=opened_s + window.OPEN_S - self.now_s,
             next_in_s=min(max(0.0, self.budget.opening_s(earliest_s) - self.now_s), 365 * DAY_S),
         )
@@ -170,14 +172,13 @@ class Resources:
             return planner.train(situation)
         if assignment.config:  # it resumes from a checkpoint, and stops at the deadline with what it has
             return planner.train(situation, only=assignment.config)
-        invitation, books = assignment.invitation, self.local.stock.books
-        # The short jobs are taken late too, so only the long ones are cut to the deadline.
-        time_s = assignment.deadline_s - self.now_s if invitation.work in ("train", "statistics") else math.inf
+        invitation, books, kind = assignment.invitation, self.local.stock.books, WORK[assignment.invitation.work]
+        time_s = assignment.deadline_s - self.now_s if kind.is_long else math.inf
         limits = situation.limits._replace(time_s=time_s, epochs=invitation.max_epochs)
         backbone = invitation.routes.get("backbone")
         cached = bool(books and backbone and books[0].generation == backbone.model)
         situation = situation._replace(limits=limits, overhead_j=invitation.overhead_j)
-        return planner.plan(assignment.invitation.work, situation, cached)
+        return kind.plan(planner, situation, cached)
 
     def _features(self) -> FeatureStatus | None:
         terms, summary, gathered_s = self.local.terms, self.local.stock, self.local.gathered_s
@@ -189,7 +190,7 @@ class Resources:
         return FeatureStatus(
             generation=book.generation if book else None,
             statistics=book.statistics.digest if book and book.statistics else None,
-            backlog=summary.backlog * due,
+            backlog=summary.backlog if due else 0,
             releasable=summary.releasable,
             pass_j=self._planner.pass_j,
         )

@@ -1,8 +1,8 @@
 """What a node must remember across a power cut."""
 
 from sunfed.protocol.history import Turn
-from sunfed.protocol.jobs import DataSummary, Held, TrainConfig, Work
-from sunfed.protocol.messages import Invitation, Slot, Status, Terms, Update
+from sunfed.protocol.jobs import DataSummary, Held, Slot, TrainConfig, Work
+from sunfed.protocol.messages import Invitation, Status, Terms, Update
 from sunfed.records import Blob, Record
 from sunfed_agent.control.metering import Corrections
 
@@ -44,7 +44,8 @@ class LocalState(Record):
     stock: DataSummary = DataSummary()
     surveyed_s: float | None = None
     gathered_s: float | None = None
-    problem: str = ""  # why the survey failed
+    problem: str = ""  # why the scan failed
+    problem_code: str = ""
     corrections: Corrections = Corrections()
     crashed_batch: int | None = None  # of the latest training that the worker did not survive
     crashed_s: float = 0.0
@@ -60,3 +61,4 @@ class OutboxCursor(Record):
     answered_s: float | None = None
     unanswered: bool = False  # a report had to be repeated
     told: str = ""  # why the coordinator has no work for this node
+    told_code: str = ""

@@ -9,8 +9,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from sunfed.config.task import NO_DATA
-from sunfed.protocol.backoff import PAUSED
+import msgpack
+
+from sunfed.protocol import codes
 from sunfed.protocol.events import (
     Action,
     Connected,
@@ -66,7 +67,7 @@ class TelemetrySender:
     def __init__(self, machine: Machine, node: Node, release: str, saved: Mapping[str, Any], now_s: float) -> None:
         self._machine, self._node, self._release = machine, node, release
         self.carried, self.serves, self.blobs_in_use = machine.carried, machine.serves, machine.blobs_in_use
-        self._journal = OutboxCursor.model_validate(saved.get(JOURNAL, {"identity": _identity(now_s)}))
+        self._cursor = OutboxCursor.model_validate(saved.get(JOURNAL, {"identity": _identity(now_s)}))
         rows = sorted((int(key.removeprefix(OUTBOX)), value) for key, value in saved.items() if key.startswith(OUTBOX))
         self._outbox = {number: (row["at_s"], row["kind"], row["packed"]) for number, row in rows}
         self._begun = JOURNAL in saved
@@ -79,7 +80,7 @@ class TelemetrySender:
         self._suspend_at_s = math.inf
         self._asleep_until_s = self._news_s = -math.inf
         self._now_s = now_s
-        self._reported = self._troubles()  # in the latest report
+        self._reported = self._fault()[0]  # in the latest report
         self._out: list[Action] = []
 
     def wake_at_s(self) -> float:
@@ -97,14 +98,14 @@ class TelemetrySender:
                 self._start_afresh()
                 if isinstance(event, Connected) and not self._suspend:
                     self._asleep_until_s = -math.inf
-            case Received(_, Noted() as noted) if noted.journal == self._journal.identity:
+            case Received(_, Noted() as noted) if noted.journal == self._cursor.identity:
                 self._hear(noted)
             case Received(_, Standby() as standby):
-                self._note(told=standby.reason)
+                self._note(told=standby.reason, told_code=standby.code)
             case Received(_, Invitation()):
-                self._note(told="")
+                self._note(told="", told_code="")
             case Undecodable(_, problem):
-                self._note(told=f"its messages cannot be read: {problem}")
+                self._note(told=f"its messages cannot be read: {problem}", told_code="")
         for action in actions:
             if isinstance(action, Suspend):
                 self._start_afresh()
@@ -114,7 +115,7 @@ class TelemetrySender:
             self._out.append(action)
             if isinstance(action, Log):
                 self._keep(action.record)
-        if self._answering and self._awaited is None and self._troubles() != self._reported:
+        if self._answering and self._awaited is None and self._fault()[0] != self._reported:
             self._hasten()
         if now_s >= self._due_s:
             self._report()
@@ -134,11 +135,11 @@ class TelemetrySender:
             self._hasten()
         if len(reason := getattr(row, "reason", "")) > MAX_REASON:
             row = row.changed(reason=reason[:MAX_REASON])
-        number, entry = self._end(), Entry(at_s=self._now_s, kind=row.KEY, packed=row.pack())
+        number, entry = self._end(), Entry(at_s=self._now_s, kind=row.KEY, packed=msgpack.packb(row.sent_fields()))
         self._outbox[number] = entry.at_s, entry.kind, entry.packed
         self._out.append(Save(f"{OUTBOX}{number}", entry))
         if len(self._outbox) > MAX_ROWS:
-            self._discard(self._journal.first + 1)
+            self._discard(self._cursor.first + 1)
             self._save()
         elif not self._begun:
             self._save()
@@ -150,7 +151,7 @@ class TelemetrySender:
 
     def _hear(self, noted: Noted) -> None:
         if noted.next > self._end():  # this disk is an older copy, so its numbers have been used before
-            self._note(identity=max(_identity(self._now_s), self._journal.identity + 1))
+            self._note(identity=max(_identity(self._now_s), self._cursor.identity + 1))
             return self._start_afresh()
         if self._awaited is None or noted.next < self._awaited:  # a copy, or late
             return
@@ -163,38 +164,37 @@ class TelemetrySender:
         self._save()
 
     def _report(self) -> None:
-        repeated, now_s, first = self._awaited is not None, self._now_s, self._journal.first
+        repeated, now_s, first = self._awaited is not None, self._now_s, self._cursor.first
         self._answering &= not repeated
-        status, self._reported = self._status(), self._troubles()
+        status, self._reported = self._status(), self._fault()[0]
         waiting = self._outbox.values() if self._answering and not self._is_thrifty() else ()
         rows = tuple(
             (round(max(0.0, now_s - at_s)), kind, packed)
             for at_s, kind, packed in itertools.islice(waiting, MAX_REPORT_ROWS)
         )
-        report = Report(journal=self._journal.identity, clock_s=now_s, status=status, first=first, rows=rows)
+        report = Report(journal=self._cursor.identity, clock_s=now_s, status=status, first=first, rows=rows)
         self._out.append(Send(COORDINATOR, report))
         self._awaited, self._backlog = first + len(rows), len(rows) < len(self._outbox)
         self._due_s = min(now_s + self._retry_s, self._next_report_s())
         self._retry_s = min(2 * self._retry_s, THRIFTY_REPORT_S)
-        self._note(status=status, status_s=now_s, unanswered=repeated or self._journal.unanswered)
+        self._note(status=status, status_s=now_s, unanswered=repeated or self._cursor.unanswered)
         if not self._answering:  # otherwise the answer's write will do
             self._save()
 
-    def _fault(self) -> str:
-        """What someone must mend."""
-        resources, told = self._node.resources, self._journal.told
-        away = resources.local.problem * resources.local.problem.startswith(NO_DATA)
-        return away or resources.backoff.reason(self._now_s) or told * told.startswith(PAUSED)
-
-    def _troubles(self) -> list[bool]:
-        fault = self._fault()
-        return [fault.startswith(kind) for kind in (NO_DATA, PAUSED)]
+    def _fault(self) -> tuple[str, str]:
+        """The code and the words for what someone must mend, if anything."""
+        resources, cursor = self._node.resources, self._cursor
+        if resources.local.problem_code:
+            return resources.local.problem_code, resources.local.problem
+        if paused := resources.backoff.reason(self._now_s):
+            return codes.PAUSED, paused
+        return (cursor.told_code, cursor.told) if cursor.told_code else ("", "")
 
     def _status(self) -> Status:
         resources, now_s = self._node.resources, self._now_s
         reading, margin, local = resources.reading, resources.margin(), resources.local
-        spent = "the month's data allowance is spent" * (resources.spare_bytes() <= 0)
-        fault = self._fault()  # it comes first, so that it shows at night too
+        spent = "the month's data allowance is spent" if resources.spare_bytes() <= 0 else ""
+        code, fault = self._fault()  # it comes first, so that it shows at night too
         return Status(
             release=self._release[:64],
             costs=self._node.setup.profile.source,
@@ -207,6 +207,7 @@ class TelemetrySender:
             used_bytes=resources.allowance.used_bytes(now_s) + KEEP_ALIVE_BYTES,
             monthly_bytes=resources.allowance.monthly_bytes,
             held_back=tuple(name[:64] for name in local.stock.held_back[:MAX_HELD_BACK]),
+            code=code,
             asleep=now_s < self._asleep_until_s,
             next_in_s=self._next_report_s() - now_s,
         )
@@ -220,20 +221,20 @@ class TelemetrySender:
         return self._node.resources.allowance.spare_bytes(self._now_s) < -0.8 * UPKEEP_BYTES
 
     def _end(self) -> int:
-        return self._journal.first + len(self._outbox)
+        return self._cursor.first + len(self._outbox)
 
     def _discard(self, below: int) -> None:
-        for number in range(self._journal.first, below):
+        for number in range(self._cursor.first, below):
             del self._outbox[number]
             self._out.append(Save(f"{OUTBOX}{number}", None))
-        self._note(first=max(below, self._journal.first))
+        self._note(first=max(below, self._cursor.first))
 
     def _note(self, **fields: Any) -> None:
-        self._journal = self._journal.changed(**fields)
+        self._cursor = self._cursor.changed(**fields)
 
     def _save(self) -> None:
         self._begun = True
-        self._out.append(Save(JOURNAL, self._journal))
+        self._out.append(Save(JOURNAL, self._cursor))
 
 
 def _identity(now_s: float) -> int:

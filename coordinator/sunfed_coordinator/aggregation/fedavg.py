@@ -9,6 +9,7 @@ import numpy as np
 from sunfed.errors import PeerError
 from sunfed.tensors import codec, deltas, head
 from sunfed.tensors.codec import CLASSES, Tensors
+from sunfed.tensors.deltas import is_statistic
 from sunfed_coordinator.state.progress import ClientUpdate
 
 CLASS_ROWS = (head.WEIGHT, head.BIAS, head.OUT_WEIGHT)
@@ -52,11 +53,6 @@ class Average:
 
 def freshness(age: int) -> float:
     return 1 / math.sqrt(1 + age)
-
-
-def is_statistic(name: str) -> bool:
-    """BatchNorm's buffers describe the data, so they take no momentum and count in no norm."""
-    return name.endswith(("running_mean", "running_var", "num_batches_tracked"))
 
 
 def average(

@@ -12,6 +12,7 @@ from sunfed.records import Blob
 from sunfed.storage.blobs import Blobs
 from sunfed.tensors import head
 from sunfed.tensors.codec import CLASSES
+from sunfed.tensors.deltas import is_statistic
 from sunfed.tensors.moments import Moments
 from sunfed_coordinator.aggregation import fedavg, head_steps, validation
 from sunfed_coordinator.aggregation.publishing import publish, read, write
@@ -55,7 +56,7 @@ def _train(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
         return Aggregated(progress=progress, refused=refused)
     memory = read(blobs, progress.optimiser) if progress.optimiser else {}
     for name in change if staged else ():
-        if change[name].dtype.kind == "f" and not fedavg.is_statistic(name):
+        if change[name].dtype.kind == "f" and not is_statistic(name):
             velocity = np.asarray(settings.server_momentum * memory.get(f"velocity/{name}", 0) + change[name])
             memory[f"velocity/{name}"], change[name] = velocity, settings.server_rate * velocity
     model, steps = fedavg.moved(model, change), progress.steps + 1

@@ -97,7 +97,8 @@ def _of_coordinator(store: Store, folder: Path) -> Overview:
         if name in standing.revoked:
             node = NodeView(name, "revoked")
         elif name in rejected:
-            node.state, node.wakes_in_s, node.reason = "refused", None, rejected[name]["problem"]
+            node.state = "outdated" if rejected[name].get("outdated") else "refused"
+            node.wakes_in_s, node.reason = None, rejected[name]["problem"]
         nodes.append(node)
     view = Overview("coordinator", timeline._replace(now_s=seen_s), running, nodes)
     view.facts = condition.model_dump() | {"mode": standing.mode, "page": condition.page * running}

@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from sunfed.config import thresholds
-from sunfed.protocol.jobs import ModelCard, Route, Work
-from sunfed.protocol.messages import Offer, Routes, Slot
+from sunfed.protocol.jobs import ModelCard, Route, Slot, Work
+from sunfed.protocol.messages import Offer, Routes
 from sunfed.units import WH_J
 from sunfed_coordinator.selection import SMALL_FLEET
 from sunfed_coordinator.state.progress import GlobalState, ModelRecord

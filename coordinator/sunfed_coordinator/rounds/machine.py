@@ -7,6 +7,7 @@ model, evaluate. `_advance` looks only at the state, so the same code starts a s
 import math
 from typing import Any
 
+from sunfed.protocol import codes
 from sunfed.protocol.events import (
     Action,
     Connected,
@@ -33,7 +34,7 @@ from sunfed_coordinator.rounds.course import Course
 from sunfed_coordinator.rounds.offer_pool import OfferPool
 from sunfed_coordinator.rounds.participants import Participants
 from sunfed_coordinator.selection import Selector
-from sunfed_coordinator.state.fleet import LATE, STOPPED, FleetState, OpenRound, RejectedNode
+from sunfed_coordinator.state.fleet import FleetState, OpenRound, RejectedNode
 from sunfed_coordinator.state.progress import Aggregate, Aggregated, GlobalState
 from sunfed_coordinator.state.roster import Roster
 from sunfed_coordinator.state.trial import Orders, Trial
@@ -84,8 +85,8 @@ class Coordinator(Timed):
                 pass
             case Received(node, message):
                 self._hear(node, message)
-            case Undecodable(node, problem):
-                self._reject(node, problem)
+            case Undecodable(node, problem, outdated):
+                self._reject(node, problem, outdated=outdated)
             case Fetched(node, blob):
                 self._participants.accept(node, blob)
                 self._unsettled = True
@@ -111,7 +112,7 @@ class Coordinator(Timed):
             case Update() if self.state.progress:
                 self._participants.hear(node, message, self.state.progress, self._largest_update_bytes, self._now_s)
             case Decline() if seat and seat.invitation.round == message.round and not seat.answered:
-                self._participants.settle(node, refusal=message.reason or "declined")
+                self._participants.settle(node, "refused", message.reason or "declined")
 
     def _hear_offer(self, node: str, offer: Offer) -> None:
         course, limit = self._course(), self.trial.round.max_samples
@@ -130,7 +131,7 @@ class Coordinator(Timed):
             if seat.answered or node in self._participants.announced:  # a late copy
                 return self._send(node, Pass(turn=offer.turn, round=seat.invitation.round))
         elif seat and seat.invitation.turn < offer.turn and not seat.answered:  # its decline was lost
-            self._participants.settle(node, refusal="it moved on without an update")
+            self._participants.settle(node, "refused", "it moved on without an update")
         if (answer := self._passed.get(node)) and answer.turn == offer.turn:
             return self._send(node, answer)
         if delivery := inviting.delivery(course, offer):
@@ -140,12 +141,13 @@ class Coordinator(Timed):
         if offer.samples != member.samples or offer.margin_j > member.initial_j:
             self.roster.amend(node, samples=offer.samples, initial_j=max(offer.margin_j, member.initial_j))
         self._offer_pool.add(node, offer, self._now_s)
+        paused = self.roster.refusals.reason(node, self._now_s)
         self._send(
-            node, Standby(turn=offer.turn, reason=self.roster.refusals.reason(node, self._now_s) or self.waiting_for)
+            node, Standby(turn=offer.turn, reason=paused or self.waiting_for, code=codes.PAUSED if paused else "")
         )
 
-    def _reject(self, node: str, problem: str, turn: int = 0) -> None:
-        rejected, entry = self.roster.rejected, RejectedNode(problem=problem)
+    def _reject(self, node: str, problem: str, turn: int = 0, outdated: bool = False) -> None:
+        rejected, entry = self.roster.rejected, RejectedNode(problem=problem, outdated=outdated)
         if rejected.get(node) != entry and len(rejected) < MAX_REJECTED:
             rejected.put(node, entry)
         self._offer_pool.forget(node)
@@ -160,7 +162,7 @@ class Coordinator(Timed):
         elif isinstance(record, Orders):
             self.orders = record
             if record.mode == "stopped":
-                self._participants.refuse_outstanding(STOPPED)
+                self._participants.refuse_outstanding("the trial is stopped", "stopped")
             elif self._rollbacks_due():
                 self._participants.refuse_outstanding("the model is being rolled back")
             for node in sorted(self.roster.members.keys() & record.revoked):
@@ -214,7 +216,7 @@ class Coordinator(Timed):
                     self._due(participants.remind_at_s)
                 return
             for node in sorted(participants.outstanding):
-                participants.settle(node, refusal=LATE)
+                participants.settle(node, "late", "no update came before the deadline")
         if (self._unsettled or state.open) and self._settle(course, state.created):
             return
         if state.open:

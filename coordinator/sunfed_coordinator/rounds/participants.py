@@ -7,7 +7,7 @@ from sunfed.protocol.events import Action, Fetch, Log, Send
 from sunfed.protocol.history import Contribution
 from sunfed.protocol.messages import Hello, Invitation, Receipt, Update
 from sunfed.records import Blob
-from sunfed_coordinator.state.fleet import LATE, STOPPED, Participation, Pending
+from sunfed_coordinator.state.fleet import Outcome, Participation, Pending
 from sunfed_coordinator.state.progress import GlobalState
 from sunfed_coordinator.state.roster import Roster
 
@@ -20,7 +20,7 @@ class Participants:
         self._roster, self._act = roster, act
         seats = {node: member.seat for node, member in roster.members.items() if member.seat}
         self.seated = [node for node, seat in seats.items() if seat.invitation.round == open_round]
-        self.outstanding = {node for node in self.seated if not (seats[node].stored or seats[node].refusal)}
+        self.outstanding = {node for node in self.seated if seats[node].outcome == "open"}
         self.announced: dict[str, Update] = {}
         self.remind_at_s, self._reminder_s = -math.inf, FIRST_REMINDER_S
 
@@ -74,14 +74,14 @@ class Participants:
         work, late = seat.invitation.work or "train", node not in self.outstanding
         pending = Pending(node=node, work=work, update=update, subject=seat.subject, serial=seat.serial)
         self._roster.pending.put(f"{node}/{update.round:012}", pending)
-        self.settle(node, stored=True)
+        self.settle(node, "stored")
         done = update.model_dump(include={"round", "samples", "energy_j"})
         self._act(Log(Contribution(node=node, work=work, config=update.config, late=late, **done)))
         self._act(Send(node, Receipt(round=update.round)))
 
-    def refuse(self, node: str, refusal: str) -> None:
+    def refuse(self, node: str, refusal: str, outcome: Outcome = "refused") -> None:
         if seat := self.seat(node):
-            self.settle(node, refusal=refusal)
+            self.settle(node, outcome, refusal)
             self._act(Send(node, Receipt(round=seat.invitation.round, refusal=refusal)))
 
     def blame(self, node: str, refusal: str, now_s: float) -> None:
@@ -90,22 +90,22 @@ class Participants:
             self._roster.refusals.count(node, seat.invitation.work or "train", refusal, now_s)
         self.refuse(node, refusal)
 
-    def refuse_outstanding(self, refusal: str) -> None:
+    def refuse_outstanding(self, refusal: str, outcome: Outcome = "refused") -> None:
         for node in sorted(self.outstanding):
-            self.refuse(node, refusal)
+            self.refuse(node, refusal, outcome)
 
     def greet(self) -> None:
         """A working node sends nothing, so one that may have missed the order to stop is told again."""
         for node, member in self._roster.members.items():
             self._act(Send(node, Hello()))
-            if member.seat and member.seat.refusal == STOPPED:
-                self._act(Send(node, Receipt(round=member.seat.invitation.round, refusal=STOPPED)))
+            if member.seat and member.seat.outcome == "stopped":
+                self._act(Send(node, Receipt(round=member.seat.invitation.round, refusal=member.seat.refusal)))
 
-    def settle(self, node: str, stored: bool = False, refusal: str = "") -> None:
+    def settle(self, node: str, outcome: Outcome, refusal: str = "") -> None:
         if seat := self.seat(node):
-            self._roster.amend(node, seat=seat.changed(stored=stored, refusal=refusal))
+            self._roster.amend(node, seat=seat.changed(outcome=outcome, refusal=refusal))
         self.outstanding.discard(node)
-        if refusal != LATE:  # an upload that is under way at the deadline goes on
+        if outcome != "late":  # an upload that is under way at the deadline goes on
             self._forget_announcement(node)
 
     def _forget_announcement(self, node: str) -> None:

@@ -22,7 +22,7 @@ def make_row(
         work=round_.work,
         offers=round_.offers,
         invited=len(seats),
-        updates=sum(seat.stored for seat in seats.values()),
+        updates=sum(seat.outcome == "stored" for seat in seats.values()),
         adopted=fresh,
         accuracy=evaluated.accuracy if evaluated else None,
         by_class=evaluated.by_class if evaluated and fresh else {},

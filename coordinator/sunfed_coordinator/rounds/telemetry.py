@@ -10,7 +10,7 @@ import msgpack
 from sunfed.protocol.events import Action, Event, Log, Received, Save, Send
 from sunfed.protocol.history import NODE_ROWS, Contribution, Round, Totals
 from sunfed.protocol.messages import Noted, Report
-from sunfed.records import Keyed
+from sunfed.records import Keyed, read_known_fields
 from sunfed_coordinator.rounds.machine import Coordinator
 from sunfed_coordinator.state.node_reports import CONDITION, LARGEST, CoordinatorHealth, NodeReport
 from sunfed_coordinator.state.roster import MAX_NODES, Rows
@@ -101,7 +101,7 @@ class TelemetryReceiver:
 
 def _read(kind: str, packed: bytes) -> Keyed | None:
     try:
-        row = NODE_ROWS[kind].model_validate(msgpack.unpackb(packed))
+        row = read_known_fields(NODE_ROWS[kind], msgpack.unpackb(packed))
     except (KeyError, ValueError, TypeError, msgpack.UnpackException):
         return None
     numbers = (value for value in vars(row).values() if isinstance(value, int | float))

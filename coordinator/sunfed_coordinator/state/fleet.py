@@ -1,6 +1,6 @@
 """What the coordinator must remember across a power cut. Nodes have rows of their own, so writes stay small."""
 
-from typing import ClassVar
+from typing import ClassVar, Literal
 from sunfed.protocol.jobs import Created
 from sunfed.protocol.jobs import Evaluated
 from sunfed.protocol.jobs import Work
@@ -9,8 +9,8 @@ from sunfed.protocol.messages import Update
 from sunfed.records import Keyed, Record
 from sunfed_coordinator.state.progress import GlobalState
 
-LATE = "no update came before the deadline"
-STOPPED = "the trial is stopped"
+# How a node's part in a round has ended. After "late" its update may still count.
+Outcome = Literal["open", "stored", "late", "stopped", "refused"]
 
 
 class Participation(Record):
@@ -19,12 +19,12 @@ class Participation(Record):
     invitation: Invitation
     subject: str
     serial: int
-    stored: bool = False  # its update is
-    refusal: str = ""  # why no update will count; after LATE, one still may
+    outcome: Outcome = "open"
+    refusal: str = ""  # in words, why no update came or counts
 
     @property
     def answered(self) -> bool:
-        return self.stored or self.refusal not in ("", LATE)
+        return self.outcome not in ("open", "late")
 
 
 class Member(Keyed):
@@ -68,6 +68,7 @@ class RejectedNode(Keyed):
     KEY: ClassVar = "stranger"
 
     problem: str
+    outdated: bool = False  # it speaks an older version of the protocol
 
 
 class OpenRound(Record):

@@ -14,7 +14,6 @@ BUILT_IN = ("digits", "cifar10", "urban", "folder", "none")
 TABLE_TASKS = ("digits", "urban")  # they bring their own data, and a perceptron learns them without torch
 IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
-NO_DATA = "task.data cannot be read"  # a node's reason that starts so is a trouble in `sunfed status`
 
 
 def folder_fault(data: str) -> str:

@@ -13,9 +13,9 @@ from typing import TypeVar
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from sunfed.config.task import IMAGE_SUFFIXES, NO_DATA
+from sunfed.config.task import IMAGE_SUFFIXES
 from sunfed.data.dataset import UNREADABLE, Dataset, Inputs, key_of
-from sunfed.errors import InputError
+from sunfed.errors import DataUnavailable, InputError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -133,7 +133,7 @@ def _refuse_unless_deleted(error: OSError) -> None:
 
 
 def _unlisted(error: OSError) -> InputError:
-    return InputError(f"{NO_DATA}: {error.filename}: {error.strerror}. Check its disk, and that this user may read it")
+    return DataUnavailable(f"{error.filename}: {error.strerror}. Check its disk, and that this user may read it")
 
 
 def _identity(path: str) -> tuple[int, float]:

@@ -12,6 +12,7 @@ import numpy as np
 from sunfed.config.methods import Recipe
 from sunfed.errors import InputError
 from sunfed.protocol.jobs import Train
+from sunfed.strategies.table import strategy_for
 
 TaskGradient = Callable[[ModuleType, Any, Any], Any]
 
@@ -47,12 +48,8 @@ def logit_gradient(
 
 
 def logit_adjustment(job: Train, targets: np.ndarray, classes: int) -> np.ndarray:
-    """Return what training adds to the logits: the node's own class mix, which the weights then need not learn.
-
-    The counts never leave the node. The papers' recipe and fine-tuning under a fixed head add nothing.
-    """
-    adjusted = job.recipe.course == "staged" and not job.card.pretrained
-    return np.log1p(np.bincount(targets, minlength=classes) * adjusted).astype(np.float32)
+    """Return what training adds to the logits. The counts that it rests on never leave the node."""
+    return strategy_for(job.card, job.recipe).logit_offsets(np.bincount(targets, minlength=classes))
 
 
 def descend(weight: Any, velocity: Any, gradient: Any, recipe: Recipe) -> None:

@@ -7,7 +7,6 @@ from sunfed.units import DAY_S, HOUR_S
 
 FREE_TRIES = 3  # enough to get past a crash with smaller batches
 FIRST_PAUSE_S, LONGEST_PAUSE_S = HOUR_S, 4 * DAY_S
-PAUSED = "paused after repeated failures"  # a node's reason that starts so is a trouble in `sunfed status`
 
 
 class Failures(Record):
@@ -23,21 +22,24 @@ class Backoff(Record):
 
     def after_failure(self, work: Work, cause: str, now_s: float) -> "Backoff":
         failures = self.by_work[work].failures + 1 if work in self.by_work else 1
-        pause_s = min(FIRST_PAUSE_S * 2 ** min(failures - FREE_TRIES, 30), LONGEST_PAUSE_S) * (failures >= FREE_TRIES)
-        setback = Failures(failures=failures, until_s=now_s + pause_s, cause=cause[:800])
-        return Backoff(by_work=self.by_work | {work: setback})
+        pause_s = 0.0
+        if failures >= FREE_TRIES:
+            pause_s = min(FIRST_PAUSE_S * 2 ** min(failures - FREE_TRIES, 30), LONGEST_PAUSE_S)
+        entry = Failures(failures=failures, until_s=now_s + pause_s, cause=cause[:800])
+        return Backoff(by_work=self.by_work | {work: entry})
 
     def after_success(self, work: Work) -> "Backoff":
-        return Backoff(by_work={other: setback for other, setback in self.by_work.items() if other != work})
+        return Backoff(by_work={other: entry for other, entry in self.by_work.items() if other != work})
 
     def lifted(self) -> "Backoff":
         """Allow one try now. If it fails too, the pauses go on growing."""
-        return Backoff(by_work={work: setback.changed(until_s=0.0) for work, setback in self.by_work.items()})
+        return Backoff(by_work={work: entry.changed(until_s=0.0) for work, entry in self.by_work.items()})
 
     def reason(self, now_s: float, work: Work | None = None) -> str:
         """Say why this work, or any, must wait, if it must."""
-        for kind, setback in self.by_work.items():
-            if work in (kind, None) and now_s < setback.until_s:
-                next_try = formatting.span(setback.until_s - now_s)
-                return f"{PAUSED} ({kind}, {setback.failures} in a row; next try in {next_try}): {setback.cause}"
+        for kind, entry in self.by_work.items():
+            if work in (kind, None) and now_s < entry.until_s:
+                next_try = formatting.span(entry.until_s - now_s)
+                count = f"{kind}, {entry.failures} in a row; next try in {next_try}"
+                return f"paused after repeated failures ({count}): {entry.cause}"
         return ""

@@ -27,6 +27,7 @@ class Undecodable(NamedTuple):
 
     peer: str
     problem: str
+    outdated: bool = False  # the peer speaks an older version
 
 
 class Fetched(NamedTuple):

@@ -38,7 +38,7 @@ class Turn(Keyed):
 
     @property
     def did(self) -> str:
-        return str(self.config or _WORDS.get(self.work or "", ""))
+        return str(self.config or _WORDS.get(self.work or "", self.work or ""))
 
     @property
     def outcome(self) -> str:

@@ -7,13 +7,14 @@ from pydantic import Field
 
 from sunfed import extras
 from sunfed.config.methods import Batch, Epochs, Frozen, Prune, Recipe
-from sunfed.errors import InputError, PeerError
-from sunfed.records import Amount, Blob, Classes, Count, Digest, Record, Share, Text
+from sunfed.errors import DataUnavailable, InputError, MissingBlob, PeerError
+from sunfed.protocol import codes
+from sunfed.records import Amount, Blob, Classes, Count, Digest, Label, Record, Share, Text
 
 MAX_FEATURES = 4096
 
-# What a round asks for: gradient training, feature statistics, the head's gradient, or validation counts.
-Work = Literal["train", "statistics", "head", "check"]
+Work = Label  # what a round asks for. Each package has a table of the kinds that it knows
+Slot = Label  # the part that a model plays in that work, such as "backbone" or "candidate"
 
 
 class TrainConfig(Record):
@@ -27,9 +28,14 @@ class TrainConfig(Record):
     frozen: Frozen = 0  # how many of the model's stages, from the input on, do not train
 
     def __str__(self) -> str:
-        options = [f"pruned {self.prune:.0%}"] * (self.prune > 0) + ["INT8"] * self.int8 + ["distilled"] * self.distill
-        options += [f"{self.frozen} stages frozen"] * (self.frozen > 0)
-        return ", ".join([f"{self.epochs} epoch{'s' * (self.epochs > 1)}", f"batch {self.batch}", *options])
+        options = {
+            f"pruned {self.prune:.0%}": self.prune,
+            "INT8": self.int8,
+            "distilled": self.distill,
+            f"{self.frozen} stages frozen": self.frozen,
+        }
+        epochs = "1 epoch" if self.epochs == 1 else f"{self.epochs} epochs"
+        return ", ".join([epochs, f"batch {self.batch}", *(text for text, chosen in options.items() if chosen)])
 
 
 class Cost(Record):
@@ -70,6 +76,12 @@ class ModelCard(Record):
         """Whether backbone and head travel apart, as they do when the staged course starts from pretrained weights."""
         return self.taps
 
+    def course(self, recipe: Recipe) -> str:
+        """The key to the tables of courses and of strategies."""
+        if recipe.course == "fedavg":
+            return "fedavg"
+        return "pretrained" if self.pretrained or self.split_head else "scratch"
+
 
 class Route(Record):
     """How to come by a model: fetch it whole (no `base`), or fetch patches and apply them to a model already held."""
@@ -95,7 +107,7 @@ class Deployed(Record):
 
 
 class GenerationUploads(Record):
-    """What a node has released for one generation."""
+    """The samples that this node's uploaded statistics cover, for one backbone."""
 
     generation: Digest
     releases: Digest
@@ -160,8 +172,25 @@ class Applied(Record):
     weights: Blob
 
 
+class WorkJob(Record):
+    """A node's work for one round, of any kind."""
+
+    kind: Literal["work"] = "work"
+    work: Work
+    card: ModelCard
+    recipe: Recipe = Recipe()
+    models: dict[Slot, Held]
+    stock: DataSummary = DataSummary()
+    max_samples: Count = 0  # that the plan has paid for
+    config: TrainConfig | None = None  # for training
+    seed: int = 0
+    residual: Digest | None = None  # what compression left out of this node's earlier updates of this kind
+    ranges: bool = False  # also measure the model's activations, for an INT8 export
+
+
 class Train(Record):
-    kind: Literal["train"] = "train"
+    """What a training backend is told of a `WorkJob`."""
+
     card: ModelCard
     weights: Digest
     head: Digest | None = None  # held fixed, when `weights` is a backbone alone
@@ -171,40 +200,6 @@ class Train(Record):
     residual: Digest | None  # what rounding left out of this node's earlier updates
     stock: DataSummary = DataSummary()
     max_samples: Count | None = None
-
-
-class ComputeStatistics(Record):
-    """Bring this node's statistics up to date, in at most `max_samples` forward passes."""
-
-    kind: Literal["gather"] = "gather"
-    card: ModelCard
-    backbone: Held
-    stock: DataSummary
-    max_samples: Count
-
-
-class HeadGradient(Record):
-    """Take the head's gradient over cached features."""
-
-    kind: Literal["descend"] = "descend"
-    card: ModelCard
-    generation: Digest
-    head: Digest
-    stock: DataSummary
-    int8: bool
-    seed: int
-    residual: Digest | None
-
-
-class Validate(Record):
-    """Count each model's hits on the same held-out samples. A model is one part, or a backbone and then a head."""
-
-    kind: Literal["check"] = "check"
-    card: ModelCard
-    models: tuple[tuple[Held, ...], ...]  # the candidate first
-    stock: DataSummary
-    max_samples: Count
-    ranges: bool  # also measure the candidate's activations, for an INT8 export
 
 
 class WorkResult(Record):
@@ -233,12 +228,11 @@ class Failed(Record):
     kind: Literal["failed"] = "failed"
     reason: Text
     cause: Literal["input", "blob", "other"] = "other"  # "blob": one is missing or damaged
+    blob: Digest | None = None  # that one, if it is known
+    code: Label = ""
 
 
-WorkerJob = Annotated[
-    ScanData | Create | Apply | Train | ComputeStatistics | HeadGradient | Validate | Evaluate,
-    Field(discriminator="kind"),
-]
+WorkerJob = Annotated[ScanData | Create | Apply | WorkJob | Evaluate, Field(discriminator="kind")]
 WorkerResult = Annotated[DataSummary | Created | Applied | WorkResult | Evaluated | Failed, Field(discriminator="kind")]
 
 
@@ -247,8 +241,10 @@ def attempt(run: Callable[..., Record], *arguments: Any) -> Record:
     try:
         return run(*arguments)
     except InputError as error:
-        return Failed(reason=str(error)[:1000], cause="input")
+        code = codes.NO_DATA if isinstance(error, DataUnavailable) else ""
+        return Failed(reason=str(error)[:1000], cause="input", code=code)
     except ModuleNotFoundError as error:
         return Failed(reason=extras.remedy(error), cause="input")
     except (PeerError, FileNotFoundError) as error:
-        return Failed(reason=str(error)[:1000], cause="blob")
+        digest = error.digest if isinstance(error, MissingBlob) else None
+        return Failed(reason=str(error)[:1000], cause="blob", blob=digest)

@@ -1,17 +1,28 @@
 """Everything that crosses the network. A node starts every exchange, and any message may be lost, repeated or late."""
 
-from functools import cache
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import msgpack
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field, ValidationError
 
 from sunfed.config.methods import Epochs, Recipe
 from sunfed.errors import PeerError
-from sunfed.protocol.jobs import ModelCard, Route, TrainConfig, Work
-from sunfed.records import MAX_CLASSES, Amount, Blob, Classes, Count, Digest, Record, Text, digest_of
+from sunfed.protocol.jobs import ModelCard, Route, Slot, TrainConfig, Work
+from sunfed.records import (
+    MAX_CLASSES,
+    Amount,
+    Blob,
+    Classes,
+    Count,
+    Digest,
+    Label,
+    Record,
+    Text,
+    digest_of,
+    read_known_fields,
+)
 
-VERSION = 1
+VERSION = 2
 CHUNK_BYTES = 64 * 1024
 MAX_MESSAGE_BYTES = 256 * 1024
 LATEST_S = 14 * 86400.0  # how long after its deadline an update is still offered
@@ -20,21 +31,51 @@ MAX_HELD_BACK = 8
 COORDINATOR = "@coordinator"  # no node can have this name
 
 Seconds = Annotated[float, Field(ge=0, le=400 * 86400)]
-Label = Annotated[str, Field(max_length=64)]
 Figure = Annotated[float, Field(ge=-1e16, le=1e16)]  # so that no sum of them overflows
-# The part that a model plays on a node. A model with generations is a backbone and a head, and others are whole.
-Slot = Literal["trained", "backbone", "head", "candidate", "adopted-backbone", "adopted"]
 Routes = dict[Slot, Route]
 
 
-class Hello(Record):
+class UnknownKind(PeerError):
+    """A later release has added a kind of message."""
+
+
+class OtherVersion(PeerError):
+    def __init__(self, version: int) -> None:
+        self.older = version < VERSION
+        end = "that" if self.older else "this"
+        super().__init__(f"protocol version {version}, and this end speaks {VERSION}: upgrade sunfed on {end} end")
+
+
+class Message(Record):
+    """A field that is added later needs a default. Defaults are not sent, so none may ever change."""
+
+    # A node must not carry out an instruction that it has read only in part. Other messages may gain fields freely.
+    STRICT: ClassVar[bool] = False
+
+    kind: str
+
+    @property
+    def is_promise(self) -> bool:
+        """Whether a power cut must not undo what it says. Such a message is repeated until it is answered."""
+        return False
+
+
+class Promise(Message):
+    @property
+    def is_promise(self) -> bool:
+        return True
+
+
+class Hello(Message):
     """The coordinator has just connected, so whatever was sent to it before may be lost."""
 
     kind: Literal["hello"] = "hello"
 
 
-class Terms(Record):
+class Terms(Message):
     """What the fleet learns and how. Sent to a node whose offer names other terms."""
+
+    STRICT: ClassVar = True
 
     kind: Literal["terms"] = "terms"
     card: ModelCard
@@ -43,7 +84,7 @@ class Terms(Record):
     held_out: Annotated[tuple[Annotated[float, Field(ge=0, le=0.25)], ...], Field(max_length=2)] = ()
 
     def digest(self) -> str:
-        return digest_of(self.pack())
+        return digest_of(encode(self))
 
 
 class FeatureStatus(Record):
@@ -56,7 +97,7 @@ class FeatureStatus(Record):
     pass_j: Amount  # the cost of a forward pass over all its data
 
 
-class Offer(Record):
+class Offer(Message):
     """A node's state, and what taking part would cost it. It is repeated, under one `turn`, until it is taken up."""
 
     kind: Literal["offer"] = "offer"
@@ -74,19 +115,22 @@ class Offer(Record):
     serving: Digest | Literal["nothing"] | None = None  # the adopted model that it has; None if it wants none
     features: FeatureStatus | None = None
     classes: Classes | None = None  # sent until the coordinator has heard them
+    # The kinds of work that it knows. A later release lists more.
+    works: Annotated[tuple[Work, ...], Field(max_length=32)] = ("statistics", "check", "head", "train")
     expires_in_s: Seconds
     next_in_s: Seconds  # until the offer after this one
 
 
-class Standby(Record):
+class Standby(Message):
     """The offer stands until there is work for it."""
 
     kind: Literal["standby"] = "standby"
     turn: Count
     reason: Text = ""  # why there is none now
+    code: Label = ""
 
 
-class Pass(Record):
+class Pass(Message):
     """The offer was not taken up."""
 
     kind: Literal["pass"] = "pass"
@@ -94,8 +138,10 @@ class Pass(Record):
     round: Count
 
 
-class Invitation(Record):
+class Invitation(Promise):
     """Asks for work in a round or, with no work, hands over the adopted model."""
+
+    STRICT: ClassVar = True
 
     kind: Literal["invitation"] = "invitation"
     turn: Count
@@ -108,13 +154,14 @@ class Invitation(Record):
     ranges: bool = False
 
 
-class Decline(Record):
+class Decline(Message):
     kind: Literal["decline"] = "decline"
     round: Count
     reason: Text
+    code: Label = ""
 
 
-class Update(Record):
+class Update(Promise):
     """Names finished work, which the coordinator then pulls. It is repeated until its receipt comes."""
 
     kind: Literal["update"] = "update"
@@ -125,28 +172,32 @@ class Update(Record):
     energy_j: Amount
 
 
-class Receipt(Record):
+class Receipt(Message):
     """Ends a node's part in a round: its update is stored, or it is not wanted."""
 
     kind: Literal["receipt"] = "receipt"
     round: Count
     refusal: Text = ""
 
+    @property
+    def is_promise(self) -> bool:
+        return not self.refusal
 
-class Want(Record):
+
+class Want(Message):
     kind: Literal["want"] = "want"
     digest: Digest
     offset: Count
 
 
-class Chunk(Record):
+class Chunk(Message):
     kind: Literal["chunk"] = "chunk"
     digest: Digest
     offset: Count
     data: Annotated[bytes, Field(strict=True, min_length=1, max_length=CHUNK_BYTES)]
 
 
-class Gone(Record):
+class Gone(Message):
     """Answers a request for a model that is no longer published, so that the node does not wait for its deadline."""
 
     kind: Literal["gone"] = "gone"
@@ -169,9 +220,10 @@ class Status(Record):
     held_back: Annotated[tuple[Label, ...], Field(max_length=MAX_HELD_BACK)]  # the first of those classes
     asleep: bool  # until the next report
     next_in_s: Seconds  # until the next report
+    code: Label = ""  # of the reason
 
 
-class Report(Record):
+class Report(Message):
     """A node's status, with the oldest rows of its history that the coordinator has not yet noted."""
 
     kind: Literal["report"] = "report"
@@ -186,7 +238,7 @@ class Report(Record):
     ] = ()
 
 
-class Noted(Record):
+class Noted(Promise):
     """Answers a report: no row numbered below `next` is wanted again."""
 
     kind: Literal["noted"] = "noted"
@@ -194,44 +246,47 @@ class Noted(Record):
     next: Count
 
 
-Message = (
-    Hello
-    | Terms
-    | Offer
-    | Standby
-    | Pass
-    | Invitation
-    | Decline
-    | Update
-    | Receipt
-    | Want
-    | Chunk
-    | Gone
-    | Report
-    | Noted
-)
-
-
-@cache
-def _adapter() -> TypeAdapter[Message]:
-    return TypeAdapter(Annotated[Message, Field(discriminator="kind")])
+KINDS: dict[str, type[Message]] = {
+    kind.model_fields["kind"].default: kind
+    for kind in (
+        Hello,
+        Terms,
+        Offer,
+        Standby,
+        Pass,
+        Invitation,
+        Decline,
+        Update,
+        Receipt,
+        Want,
+        Chunk,
+        Gone,
+        Report,
+        Noted,
+    )
+}
 
 
 def encode(message: Message) -> bytes:
     """One byte of version, then msgpack."""
-    return bytes([VERSION]) + message.pack()
+    return bytes([VERSION]) + msgpack.packb({"kind": message.kind} | message.sent_fields())
 
 
 def decode(payload: bytes) -> Message:
     if not 1 < len(payload) <= MAX_MESSAGE_BYTES:
         raise PeerError(f"a message of {len(payload)} bytes; the limit is {MAX_MESSAGE_BYTES}")
     if payload[0] != VERSION:
-        raise PeerError(f"protocol version {payload[0]}, and this end speaks {VERSION}: install one release on both")
+        raise OtherVersion(payload[0])
     try:
         body = msgpack.unpackb(memoryview(payload)[1:], max_array_len=MAX_CLASSES, max_map_len=MAX_CLASSES)
-        return _adapter().validate_python(body)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise PeerError(f"{'.'.join(map(str, first['loc']))!r:.200}: {first['msg']!r:.200}") from error
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise PeerError(f"not msgpack: {error!r:.200}") from error
+    if not (isinstance(body, dict) and isinstance(name := body.get("kind"), str)):
+        raise PeerError("it names no kind of message")
+    if not (kind := KINDS.get(name)):
+        raise UnknownKind(f"this release has no message of the kind {name!r:.100}")
+    try:
+        return kind.model_validate(body) if kind.STRICT else read_known_fields(kind, body)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise PeerError(f"{'.'.join(map(str, (name, *first['loc'])))!r:.200}: {first['msg']!r:.200}") from error

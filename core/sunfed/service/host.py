@@ -32,11 +32,7 @@ from sunfed.protocol.messages import (
     COORDINATOR,
     Chunk,
     Gone,
-    Invitation,
     Message,
-    Noted,
-    Receipt,
-    Update,
     Want,
 )
 from sunfed.protocol.transfer import Inbox, Transfers
@@ -91,9 +87,12 @@ class Host:
         self._count(payload, now_s)
         try:
             message = message or messages.decode(payload)
+        except messages.UnknownKind as error:
+            return logger.warning("Ignored a message from %s: %s", peer, error)
         except PeerError as error:
             logger.warning("Refused a message from %s: %s", peer, error)
-            return self.handle(Undecodable(peer, str(error)), now_s)
+            outdated = isinstance(error, messages.OtherVersion) and error.older
+            return self.handle(Undecodable(peer, str(error), outdated), now_s)
         if isinstance(message, Want):
             self._serve(peer, message, now_s)
         elif isinstance(message, Chunk):
@@ -152,7 +151,7 @@ class Host:
         for action in outward:
             match action:
                 case Send():
-                    if durable or not _is_promise(action.message):
+                    if durable or not action.message.is_promise:
                         self._send(action.peer, action.message, now_s)
                 case Run():
                     ports.jobs.start(action)
@@ -160,8 +159,3 @@ class Host:
                     ports.jobs.stop()
                 case Suspend(duration_s, _):
                     ports.suspend(duration_s)
-
-
-def _is_promise(message: Message) -> bool:
-    """Whether a power cut must not undo what the message says. Each such message is repeated until it is answered."""
-    return isinstance(message, Update | Invitation | Noted) or (isinstance(message, Receipt) and not message.refusal)

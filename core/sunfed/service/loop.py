@@ -197,8 +197,8 @@ class Service:
     def _finish(self, result: Record, host: Host, now_s: float) -> None:
         self._idle.set()
         self._unswept = True
-        if isinstance(result, Failed) and result.cause == "blob":
-            self.blobs.lost |= {digest for digest in host.machine.blobs_in_use() if digest in result.reason}
+        if isinstance(result, Failed) and result.blob:
+            self.blobs.lost.add(result.blob)
         host.handle(Done(result), now_s)
 
     # The link

@@ -7,8 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from sunfed import formatting
 from sunfed.clock import CLOCK, Clock, Mark
-from sunfed.config.task import NO_DATA
-from sunfed.protocol.backoff import PAUSED
+from sunfed.protocol import codes
 from sunfed.protocol.history import Turn
 from sunfed.protocol.messages import Status
 from sunfed.storage.store import Store
@@ -20,7 +19,8 @@ NIGHT_S = 16 * HOUR_S
 LOW_SHARE = 0.1
 NAMED = 5
 
-State = Literal["awake", "asleep", "silent", "refused", "revoked", "unheard", "stopped"]
+State = Literal["awake", "asleep", "silent", "refused", "outdated", "revoked", "unheard", "stopped"]
+_STATE_TROUBLES = {"silent": "silent", "refused": "refused", "outdated": "too old to take part, so upgrade sunfed on"}
 
 
 def last_mark(store: Store) -> Mark | None:
@@ -77,6 +77,7 @@ class NodeView:
     monthly_bytes: float | None = None
     held_back: tuple[str, ...] = ()
     reason: str = ""  # why it cannot work now
+    code: str = ""  # of that reason
     last_turn: str = ""
 
     @classmethod
@@ -86,7 +87,7 @@ class NodeView:
         view = cls(name, state, ago_s, max(0.0, due_in_s) if state == "asleep" else None, status.release, status.mains)
         view.note_battery(status.stored_j, status.capacity_j, status.reserve_j, status.load_w)
         view.used_bytes, view.monthly_bytes = status.used_bytes, status.monthly_bytes
-        view.held_back, view.reason = status.held_back, status.reason
+        view.held_back, view.reason, view.code = status.held_back, status.reason, status.code
         return view
 
     def note_battery(
@@ -106,13 +107,13 @@ class NodeView:
     def troubles(self) -> list[str]:
         """What someone should act on."""
         if self.state not in ("awake", "asleep"):
-            return [self.state] if self.state in ("silent", "refused") else []
+            return [_STATE_TROUBLES[self.state]] if self.state in _STATE_TROUBLES else []
         found = {
             "battery unknown": self.release is not None and not self.mains and self.share is None,
             f"battery under {LOW_SHARE:.0%}": self.share is not None and self.share < LOW_SHARE,
             "data allowance used up": bool(self.monthly_bytes and (self.used_bytes or 0) >= self.monthly_bytes),
-            "data folder unreadable": self.reason.startswith(NO_DATA),
-            "work keeps failing": self.reason.startswith(PAUSED),
+            "data folder unreadable": self.code == codes.NO_DATA,
+            "work keeps failing": self.code == codes.PAUSED,
         }
         return [trouble for trouble, present in found.items() if present]
 
@@ -137,7 +138,7 @@ class NodeView:
         }
 
     def _latest(self) -> str:
-        if not self.reason or self.state == "refused":
+        if not self.reason or self.state in ("refused", "outdated"):
             return self.reason or self.last_turn
         return f"sitting out: {self.reason}"
 
@@ -180,7 +181,8 @@ class Overview:
 
 def some(names: Iterable[str]) -> str:
     listed = list(names)
-    return ", ".join(listed[:NAMED]) + f" and {len(listed) - NAMED} more" * (len(listed) > NAMED)
+    named = ", ".join(listed[:NAMED])
+    return f"{named} and {len(listed) - NAMED} more" if len(listed) > NAMED else named
 
 
 def _natural(name: str) -> tuple[str, int, str]:

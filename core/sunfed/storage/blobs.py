@@ -7,6 +7,7 @@ from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 
+from sunfed.errors import MissingBlob
 from sunfed.records import Blob, digest_of
 
 logger = logging.getLogger(__name__)
@@ -82,7 +83,7 @@ class Blobs:
 
     def _mend(self, digest: str) -> bytes:
         if not (data := _intact(self.backups / digest)):
-            raise FileNotFoundError(f"blob {digest} is missing or damaged, in {self.folder}")
+            raise MissingBlob(digest, self.folder)
         logger.warning("%s was missing or damaged, so its spare copy is used", self.folder / digest)
         with suppress(OSError):
             write_atomically(self.folder / digest, data)

@@ -11,9 +11,10 @@ import msgpack
 
 from sunfed.errors import InputError
 from sunfed.records import Keyed, Record
+from sunfed.storage.migrations import migrate
 from sunfed.units import HOUR_S
 
-VERSION = 1
+VERSION = 2
 FILE_NAME = "store.sqlite"
 LOG_BYTES = 8 << 20  # that the write-ahead log shrinks back to, after a long reader has made it grow
 
@@ -56,6 +57,7 @@ class Store:
             raise InputError(f"{path}: {error}. Use a folder that you can write to, or move this file away.") from error
         if version > VERSION:
             raise InputError(f"{path} has format {version}, and this sunfed reads {VERSION}. Upgrade sunfed.")
+        self._outdated = 0 < version < VERSION
         self._state: dict[str, dict[str, Record | None]] = defaultdict(dict)
         self._history: list[Row] = []
 
@@ -68,7 +70,9 @@ class Store:
     def load(self, owner: str, prefix: str = "") -> dict[str, Any]:
         """Return each key's record as plain data, for its machine to validate."""
         query = "SELECT key, value FROM state WHERE owner = ?1 AND key >= ?2 AND key < ?2 || char(1114111)"
-        saved = {key: msgpack.unpackb(value) for key, value in self._db.execute(query, (owner, prefix))}
+        saved: dict[str, Any] = {
+            key: migrate(key, msgpack.unpackb(value)) for key, value in self._db.execute(query, (owner, prefix))
+        }
         changes = self._state.get(owner, {}).items()
         saved |= {key: record and record.model_dump() for key, record in changes if key.startswith(prefix)}
         return {key: value for key, value in saved.items() if value is not None}
@@ -122,6 +126,9 @@ class Store:
             self._db.executemany("INSERT OR REPLACE INTO state VALUES (?, ?, ?)", state)
             self._db.executemany("DELETE FROM state WHERE owner = ? AND key = ?", gone)
             self._db.executemany("INSERT INTO history VALUES (?, ?, ?, ?)", history)
+            if self._outdated:  # from now on it holds records that an earlier release cannot read
+                self._db.execute(f"PRAGMA user_version = {VERSION}")
+        self._outdated = False
         self._state.clear()
         self._history.clear()
 

@@ -93,6 +93,11 @@ def apply_patch(old: Tensors, patch: Tensors) -> Tensors:
     return new
 
 
+def is_statistic(name: str) -> bool:
+    """BatchNorm's buffers describe the data, so they take no momentum and count in no norm."""
+    return name.endswith(("running_mean", "running_var", "num_batches_tracked"))
+
+
 def _names(tensors: Tensors) -> list[str]:
     return sorted(name for name in tensors if "@" not in name)
 

@@ -7,7 +7,7 @@ from sunfed.config.task import Shard
 from sunfed.errors import InputError
 from sunfed.learning.jobs.runner import JobRunner
 from sunfed.learning.schedule import Stop
-from sunfed.protocol.jobs import Failed, Train, attempt
+from sunfed.protocol.jobs import Failed, WorkJob, attempt
 from sunfed.records import Record
 from sunfed_coordinator.wiring import run_job
 from sunfed_emulator.fleet.clock import VirtualClock
@@ -21,7 +21,7 @@ class EmulatedWorker:
     def __init__(self, trainer: JobRunner, clock: VirtualClock, together_s: float) -> None:
         """The end of training is held back by up to `together_s`, so that more of it can share a batch."""
         self._trainer, self._blobs, self._clock, self._together_s = trainer, trainer.context.blobs, clock, together_s
-        self._waiting: list[tuple[tuple[Train, Shard | None, Stop | None], Deliver]] = []
+        self._waiting: list[tuple[tuple[WorkJob, Shard | None, Stop | None], Deliver]] = []
 
     def for_nodes(self, nodes: int, folders: Sequence[str] | None) -> list[JobFunction]:
         """Each node has a shard of the task's data, or a folder of its own."""
@@ -33,7 +33,7 @@ class EmulatedWorker:
     def do(self, shard: Shard | None, job: Record, share: float, deliver: Deliver) -> None:
         """Do `share` of a job on a shard, or on all the trainer's data."""
         stop = None if share >= 1 else lambda done: done >= share
-        if isinstance(job, Train):
+        if isinstance(job, WorkJob) and job.work == "train":
             if not self._waiting:
                 self._clock.at(self._clock.now_s + self._together_s, self._train)
             self._waiting.append(((job, shard, stop), deliver))

@@ -9,6 +9,7 @@ from sunfed.config.methods import Recipe
 from sunfed.config.radio import Radio
 from sunfed.protocol.jobs import DataSummary, ModelCard, Size, TrainConfig
 from sunfed_agent.control.planner import Limits, Planner, Situation, table, utility
+from sunfed_agent.node.work.table import WORK
 
 WHOLE, PRUNED = Size(prune=0, macs=2 * 10**9, values=10**6), Size(prune=0.3, macs=10**9, values=500_000)
 CARD = ModelCard(task="folder", architecture="any", features=512, sizes=(WHOLE, PRUNED))
@@ -62,7 +63,9 @@ def test_equation_4_picks_the_most_useful_configuration_that_fits(margin_j, expe
 )
 def test_a_plan_never_costs_more_than_its_margin(work, recipe, limits, down_bytes, spill_j):
     card = CARD if work == "train" else PRETRAINED
-    plan = Planner(card, recipe, ORIN, STOCK).plan(work, Situation(RADIO, down_bytes, limits, spill_j), cached=False)
+    plan = WORK[work].plan(
+        Planner(card, recipe, ORIN, STOCK), Situation(RADIO, down_bytes, limits, spill_j), cached=False
+    )
     options = table(card, recipe, ORIN, STOCK.samples) if work == "train" else []
 
     def fits(option):
@@ -98,5 +101,5 @@ def test_only_the_dimensions_that_a_model_supports_are_offered():
 
 def test_a_node_that_can_afford_a_tenth_of_its_data_plans_that_tenth():
     planner = Planner(PRETRAINED, STAGED, flat_profile(), STOCK)
-    plan = planner.plan("statistics", Situation(FREE_RADIO, 0, Limits(planner.pass_j / 11)), cached=False)
+    plan = WORK["statistics"].plan(planner, Situation(FREE_RADIO, 0, Limits(planner.pass_j / 11)), cached=False)
     assert 490 <= plan.option.samples <= 500

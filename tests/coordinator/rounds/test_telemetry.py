@@ -7,9 +7,7 @@ import pytest
 
 from sunfed.config.cost_table import load_profile
 from sunfed.config.radio import Radio, RadioSettings
-from sunfed.config.task import NO_DATA
-from sunfed.protocol import messages
-from sunfed.protocol.backoff import PAUSED
+from sunfed.protocol import codes, messages
 from sunfed.protocol.events import Connected, Log, Received, Reconfigured, Save, Send, Suspend, Tick
 from sunfed.protocol.history import NODE_ROWS, Contribution, Hour, Inferred, Round, Totals, Turn
 from sunfed.protocol.messages import COORDINATOR, Noted, Offer, Report, Standby
@@ -286,13 +284,13 @@ def test_a_fault_that_someone_must_mend_is_a_trouble_even_while_the_battery_is_l
 
     means = pole.node.resources
     assert not troubles()
-    means.learn(problem=f"{NO_DATA}: it has gone")
+    means.learn(problem="it has gone", problem_code=codes.NO_DATA)
     assert troubles() == ["data folder unreadable"]
-    means.learn(problem="")
+    means.learn(problem="", problem_code="")
     for _ in range(3):
         means.backoff = means.backoff.after_failure("train", "NaN", pole.now_s)
     assert troubles() == ["work keeps failing"]
     means.backoff = means.backoff.lifted()
     assert not troubles()
-    pole.handle(Received(COORDINATOR, Standby(turn=0, reason=f"{PAUSED}: its update was refused")))
+    pole.handle(Received(COORDINATOR, Standby(turn=0, reason="its update was refused", code=codes.PAUSED)))
     assert pole.reports[-1].status.reason.endswith("refused")

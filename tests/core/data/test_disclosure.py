@@ -10,7 +10,7 @@ from sunfed.config.task import TaskSettings, WorkerConfig
 from sunfed.data.disclosure import NEVER, DisclosureLog, next_change
 from sunfed.data.sample_index import Samples
 from sunfed.learning.jobs.runner import JobRunner
-from sunfed.protocol.jobs import Create, Train, TrainConfig
+from sunfed.protocol.jobs import Create, Held, TrainConfig, WorkJob
 from sunfed.storage.blobs import Blobs
 
 CLASSES = ("fox", "deer", "owl", *(f"rare-{number}" for number in range(17)))
@@ -144,7 +144,15 @@ def test_the_promised_passes_release_what_was_promised_as_a_long_tailed_folder_c
 @pytest.mark.parametrize("samples", [15, 16])
 def test_an_update_over_a_few_samples_stays_on_the_node(tmp_path, samples):
     trainer, recipe = JobRunner(WorkerConfig(task=TaskSettings(), folder=str(tmp_path)), Blobs(tmp_path)), Recipe()
+    trainer.context.rows = lambda _shard: np.arange(samples)
     first = trainer.run(Create(recipe=recipe))
-    fields = {"config": TrainConfig(epochs=1, batch=16), "recipe": recipe, "seed": 0, "residual": None}
-    worked = trainer.run(Train(card=first.card, weights=first.weights.digest, max_samples=samples, **fields))
+    fields = {"config": TrainConfig(epochs=1, batch=16), "recipe": recipe}
+    worked = trainer.run(
+        WorkJob(
+            work="train",
+            card=first.card,
+            models={"trained": Held(model=first.weights.digest, blob=first.weights.digest)},
+            **fields,
+        )
+    )
     assert (worked.update is not None) == (samples == 16)

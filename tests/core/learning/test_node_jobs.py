@@ -10,13 +10,13 @@ import pytest
 from PIL import ExifTags, Image
 
 from sunfed.config import thresholds
-from sunfed.config.task import NO_DATA, ComputeSettings, TaskSettings, WorkerConfig
+from sunfed.config.task import ComputeSettings, TaskSettings, WorkerConfig
 from sunfed.data.dataset import Arrays
 from sunfed.data.images import decode
 from sunfed.data.sample_index import VALIDATION
-from sunfed.errors import InputError
+from sunfed.errors import DataUnavailable, InputError
 from sunfed.learning.jobs.runner import JobRunner
-from sunfed.protocol.jobs import ComputeStatistics, DataSummary, HeadGradient, Held, ModelCard, ScanData, Size, Validate
+from sunfed.protocol.jobs import DataSummary, Held, ModelCard, ScanData, Size, WorkJob
 from sunfed.storage.blobs import Blobs
 from sunfed.tensors import codec, head
 from sunfed.tensors.moments import Moments
@@ -65,7 +65,9 @@ class Site:
         return self.stock
 
     def gather(self, max_samples=10_000, stop=None, backbone=BACKBONE):
-        job = ComputeStatistics(card=CARD, backbone=backbone, stock=self.survey(), max_samples=max_samples)
+        job = WorkJob(
+            work="statistics", card=CARD, models={"backbone": backbone}, stock=self.survey(), max_samples=max_samples
+        )
         worked = self.trainer().run(job, None, stop)
         self.stock = worked.stock
         return worked.update and Moments.unpack(codec.decode(self.blobs.read(worked.update.digest)), 3)
@@ -76,13 +78,18 @@ class Site:
         return Held(model=blob.digest, blob=blob.digest)
 
     def descend(self, backbone):
-        fields = {"generation": backbone.model, "head": self.head().blob, "int8": False, "seed": 0, "residual": None}
-        return self.trainer().run(HeadGradient(card=CARD, stock=self.stock, **fields)).samples
+        models = {"backbone": backbone, "head": self.head()}
+        return self.trainer().run(WorkJob(work="head", card=CARD, stock=self.stock, models=models)).samples
 
-    def check(self, *backbones):
-        models = tuple((backbone, self.head()) for backbone in backbones)
-        job = Validate(
-            card=CARD, models=models, stock=self.survey(), max_samples=self.stock.unseen_held_out, ranges=False
+    def check(self, candidate, adopted=None):
+        models = {
+            "backbone": candidate,
+            "candidate": self.head(),
+            "adopted-backbone": adopted or candidate,
+            "adopted": self.head(),
+        }
+        job = WorkJob(
+            work="check", card=CARD, models=models, stock=self.survey(), max_samples=self.stock.unseen_held_out
         )
         return self.trainer().run(job).samples
 
@@ -221,7 +228,9 @@ def test_a_sample_that_is_moved_while_a_job_reads_it_keeps_its_split(site):
     before, warm = site.splits(), site.trainer()
     site.stock = warm.run(ScanData(stock=site.stock, held_out=(0.1, 0.1), features=3))
     (site.train / "fox").rename(site.train / "vixen")
-    site.stock = warm.run(ComputeStatistics(card=CARD, backbone=BACKBONE, stock=site.stock, max_samples=100)).stock
+    site.stock = warm.run(
+        WorkJob(work="statistics", card=CARD, models={"backbone": BACKBONE}, stock=site.stock, max_samples=100)
+    ).stock
     assert site.stock.samples == 0
     site.add("vixen", 300)
     after = site.splits()
@@ -240,11 +249,11 @@ def test_a_disk_that_is_away_is_not_taken_for_deleted_images(site, tmp_path, mou
     disk.rename(tmp_path / "away")
     if mounted_at in ("the folder", "train"):
         disk.mkdir()
-    with pytest.raises(InputError, match=f"^{NO_DATA}"):
+    with pytest.raises(DataUnavailable):
         site.survey()
     if mounted_at != "a class":  # whose images are all summed already
-        with pytest.raises(InputError, match=f"^{NO_DATA}"):
-            warm.run(ComputeStatistics(card=CARD, backbone=BACKBONE, stock=stock, max_samples=100))
+        with pytest.raises(DataUnavailable):
+            warm.run(WorkJob(work="statistics", card=CARD, models={"backbone": BACKBONE}, stock=stock, max_samples=100))
     (tmp_path / "away").replace(disk)
     site.assert_matches_its_files(site.gather())
     assert site.passes == site.stock.samples == 128
@@ -262,7 +271,7 @@ def test_a_folder_that_cannot_be_listed_is_not_skipped_unless_it_is_lost_and_fou
     monkeypatch.setattr(os, "scandir", guarded)
     assert site.survey().classes == ("fox",)
     closed.append("fox")
-    with pytest.raises(InputError, match=f"^{NO_DATA}: .*fox: Permission denied"):
+    with pytest.raises(DataUnavailable, match="fox: Permission denied"):
         site.survey()
 
 

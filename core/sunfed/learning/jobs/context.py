@@ -1,4 +1,4 @@
-"""What a trainer's jobs share: the task's data, decoded blobs, and the engines, each made when first needed."""
+"""What a worker's jobs share: the task's data, decoded blobs, and the engines, each made when first needed."""
 
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from sunfed.data.dataset import Dataset, Split, Task, first_of_each_class
 from sunfed.data.partition import partition
 from sunfed.data.sample_index import SampleIndex, Samples
 from sunfed.data.tasks import open_task
+from sunfed.errors import InputError
 from sunfed.learning.features.cache import FeatureCache
 from sunfed.learning.features.source import FeatureSource
 from sunfed.protocol.jobs import Held, ModelCard
@@ -25,9 +26,15 @@ if TYPE_CHECKING:
 
 
 class JobContext:
-    def __init__(self, worker_config: WorkerConfig, blobs: Blobs, shared: "JobContext | None" = None) -> None:
-        """Emulated nodes with data of their own borrow a `lender`'s engines, which are too large for one each."""
-        self.shared = shared
+    def __init__(
+        self,
+        worker_config: WorkerConfig,
+        blobs: Blobs,
+        shared: "JobContext | None" = None,
+        compresses_updates: bool = True,
+    ) -> None:
+        """Emulated nodes with data of their own use the `shared` context's engines, which are large."""
+        self.shared, self.compresses_updates = shared, compresses_updates
         self.worker_config, self.blobs, self.folder = worker_config, blobs, Path(worker_config.folder)
         self.model = lru_cache(maxsize=3)(self.read)  # the nodes of a round all start from the same ones
         self._datasets: dict[Split, Dataset] = {}
@@ -53,6 +60,13 @@ class JobContext:
             if self.shared
             else Extractor(lambda: self.engine, self.worker_config.compute, self.folder)
         )
+
+    def require_task(self, card: ModelCard) -> None:
+        if card.task != (task := self.worker_config.task.name):
+            raise InputError(
+                f"task.name = {task!r}, but the fleet's model is for {card.task!r}. "
+                "Give the coordinator and its nodes the same task"
+            )
 
     def dataset(self, split: Split) -> Dataset:
         if split not in self._datasets:

@@ -2,37 +2,30 @@
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from sunfed.config.task import Shard, WorkerConfig
-from sunfed.config.thresholds import MIN_CLASS_SAMPLES
 from sunfed.data.dataset import Split
 from sunfed.data.tasks import MLP
-from sunfed.errors import InputError, PeerError
-from sunfed.learning.jobs import evaluation, node_data
+from sunfed.errors import PeerError
+from sunfed.learning.jobs import check, evaluate, head, scan, statistics, train
 from sunfed.learning.jobs.context import JobContext
-from sunfed.learning.numpy_backend import mlp
-from sunfed.learning.schedule import Outcome, Stop
+from sunfed.learning.schedule import Stop
 from sunfed.protocol.jobs import (
     Applied,
     Apply,
-    ComputeStatistics,
     Create,
     Created,
     Evaluate,
-    HeadGradient,
-    ModelCard,
     ScanData,
-    Train,
-    Validate,
     WorkerJob,
     WorkerResult,
+    WorkJob,
     WorkResult,
 )
 from sunfed.storage.blobs import Blobs
 from sunfed.tensors import codec
-from sunfed.tensors.deltas import apply_patch, make_update
+from sunfed.tensors.deltas import apply_patch
 
+WORK = {"statistics": statistics.run, "check": check.run, "head": head.run, "train": train.run}
 SPLITS: tuple[Split, ...] = ("train", "test")
 
 
@@ -43,8 +36,7 @@ class JobRunner:
         self, worker_config: WorkerConfig, blobs: Blobs, shared: JobContext | None = None, compress: bool = True
     ) -> None:
         """Updates need not be compressed where their size is only nominal."""
-        self._compress = compress
-        self.context = JobContext(worker_config, blobs, shared)
+        self.context = JobContext(worker_config, blobs, shared, compress)
         self._applied: tuple[str, bytes] | None = None
 
     def run(self, job: WorkerJob, shard: Shard | None = None, stop: Stop | None = None) -> WorkerResult:
@@ -54,37 +46,25 @@ class JobRunner:
         Raises InputError for a fault in local settings or files, and PeerError for one in what was received.
         """
         context = self.context
-        if not isinstance(job, ScanData | Create | Apply):
-            self._check(job.card)
         match job:
+            case WorkJob():
+                context.require_task(job.card)
+                return WORK[job.work](context, job, shard, stop)
             case ScanData():
                 if shard is None and not context.shared:  # in the field, the folder may have changed
                     context.list_again()
-                return node_data.survey(context, job, shard)
+                return scan.run(context, job, shard)
             case Create():
                 return self._create(job)
             case Apply():
                 return self._apply(job)
-            case Train():
-                return next(self.train([(job, shard, stop)]))
-            case ComputeStatistics():
-                return node_data.gather(context, job, shard, stop)
-            case HeadGradient():
-                return node_data.descend(context, job, shard)
-            case Validate():
-                return evaluation.check(context, job, shard, stop)
             case Evaluate():
-                return evaluation.evaluate(context, job)
+                context.require_task(job.card)
+                return evaluate.run(context, job)
 
-    def train(self, orders: Sequence[tuple[Train, Shard | None, Stop | None]]) -> Iterator[WorkResult]:
-        """Small models train side by side, with the results that they would have had one by one."""
-        if all(job.card.architecture == MLP for job, _, _ in orders):
-            items = [self._item(*order) for order in orders]
-            yield from map(self._worked, items, mlp.train_many(items))
-            return
-        for order in orders:
-            item = self._item(*order)
-            yield self._worked(item, self.context.engine.train(*item))
+    def train(self, requests: Sequence[train.Request]) -> Iterator[WorkResult]:
+        """Do several training jobs at once."""
+        return train.run_many(self.context, requests)
 
     def _create(self, job: Create) -> Created:
         context = self.context
@@ -113,32 +93,3 @@ class JobRunner:
             raise PeerError(f"the patched model has the fingerprint {found[:12]}, not {job.model[:12]}")
         self._applied = job.model, codec.encode(model, compress=False)
         return Applied(weights=self.context.blobs.put(self._applied[1]))
-
-    def _item(self, job: Train, shard: Shard | None, stop: Stop | None) -> mlp.Item:
-        context = self.context
-        self._check(job.card)
-        model = context.model(job.weights) | (context.model(job.head) if job.head else {})
-        rows = context.samples(shard, job.stock.ledger).training().rows if job.stock.ledger else context.rows(shard)
-        if job.max_samples:
-            rows = np.sort(np.random.default_rng(job.seed).permutation(rows)[: job.max_samples])
-        checkpoint = context.folder / f"checkpoint-{shard.index if shard else 0}"
-        return mlp.Item(job, model, context.dataset("train"), rows, stop, checkpoint)
-
-    def _worked(self, item: mlp.Item, outcome: Outcome) -> WorkResult:
-        context, job, (after, kept, samples) = self.context, item.job, outcome
-        if samples < MIN_CLASS_SAMPLES:  # files went after the offer, or it was stopped at once
-            return WorkResult(update=None, samples=samples)
-        owed = context.read(job.residual) if job.residual else {}
-        update, residual = make_update(item.model, after, kept, job.config.int8, owed)
-        return WorkResult(
-            update=context.write(update) if self._compress else context.keep(update),
-            samples=min(samples, job.stock.samples or samples),  # its folder may have grown since the offer
-            residual=context.keep(residual) if residual else None,
-        )
-
-    def _check(self, card: ModelCard) -> None:
-        if card.task != (task := self.context.worker_config.task.name):
-            raise InputError(
-                f"task.name = {task!r}, but the fleet's model is for {card.task!r}. "
-                "Give the coordinator and its nodes the same task"
-            )

@@ -22,6 +22,8 @@ from sunfed.learning.torch_backend.batchnorm import folded
 from sunfed.learning.torch_backend.checkpoints import Checkpoint
 from sunfed.learning.torch_backend.models import Network
 from sunfed.protocol.jobs import Train
+from sunfed.strategies.base import Strategy
+from sunfed.strategies.table import strategy_for
 
 log = logging.getLogger(__name__)
 
@@ -39,15 +41,20 @@ OUT_OF_MEMORY = ("out of memory", "NVML", "ALLOC_FAILED", "can't allocate memory
 class Sgd:
     """Not torch's Optimizer class, which imports the compiler and would be a second copy of the update rule."""
 
-    def __init__(self, network: Network, recipe: Recipe) -> None:
+    def __init__(self, network: Network, recipe: Recipe, strategy: Strategy) -> None:
         self.weights = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
         self.velocities = {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
         self.param_groups = [{"params": list(self.weights.values())}]  # all that GradScaler asks for, beside `step`
-        self.recipe = recipe
+        self.recipe, self.strategy = recipe, strategy
+        corrected = self.weights if strategy.corrects_gradients else {}
+        self.start = {name: weight.detach().clone() for name, weight in corrected.items()}
 
     def step(self) -> None:
         for name, weight in self.weights.items():
-            descend(weight.data, self.velocities[name], 0 if weight.grad is None else weight.grad, self.recipe)
+            gradient = 0 if weight.grad is None else weight.grad
+            if self.start:
+                gradient = self.strategy.correct_gradient(name, gradient, weight.data, self.start[name])
+            descend(weight.data, self.velocities[name], gradient, self.recipe)
 
     def zero_grad(self) -> None:
         for weight in self.weights.values():
@@ -56,7 +63,7 @@ class Sgd:
 
 def fine_tunes(job: Train) -> bool:
     """Whether the head and BatchNorm's statistics are held fixed."""
-    return job.recipe.course == "staged" and job.card.pretrained
+    return strategy_for(job.card, job.recipe).FIXED_HEAD
 
 
 class LocalTraining:
@@ -87,7 +94,7 @@ class LocalTraining:
         self.classes = torch.arange(classes, device=device)
         self.adjustment = torch.from_numpy(logit_adjustment(job, targets, classes)).to(device)
         self.taught = torch.zeros(len(rows) if teacher else 0, classes, device=device)  # asked once, in the first epoch
-        self.optimiser = Sgd(student, job.recipe)
+        self.optimiser = Sgd(student, job.recipe, strategy_for(job.card, job.recipe))
         self.norms = [layer for layer in student.modules() if isinstance(layer, _BatchNorm)]
         room_bytes = BATCH_NORM_ACTIVATION_BYTES if self.norms and not fine_tunes(job) else ACTIVATION_BYTES
         self.micro_batch = max(room_bytes // _activation_bytes(student), 2)

@@ -1,0 +1,53 @@
+"""Validation: counts the hits of the candidate and of the adopted model, on the same held-out samples."""
+
+from functools import partial
+
+import numpy as np
+
+from sunfed.config.task import Shard
+from sunfed.data.dataset import ranks_in_class
+from sunfed.data.sample_index import VALIDATION, Samples
+from sunfed.learning.jobs import node_data
+from sunfed.learning.jobs.context import JobContext
+from sunfed.learning.jobs.evaluate import UNSEEN, count_hits
+from sunfed.learning.schedule import Stop
+from sunfed.protocol.jobs import Held, WorkJob, WorkResult
+from sunfed.tensors.codec import CLASSES, pack_names
+
+
+def run(context: JobContext, job: WorkJob, shard: Shard | None, stop: Stop | None) -> WorkResult:
+    slots = ("backbone", "candidate"), ("adopted-backbone", "adopted")
+    models = [parts for pair in slots if (parts := [job.models[slot] for slot in pair if slot in job.models])]
+    data, index = context.dataset("train"), job.stock.ledger
+    samples = context.samples(shard, index).held_out()
+    backbones = list(dict.fromkeys(parts[0] for parts in models))
+    sources = [context.features(job.card, backbone, shard) for backbone in backbones]
+    # Classes take turns, so that a short budget still reaches each of them.
+    # The budget is for the candidate's generation: the other's features may have had to give way to it.
+    unknown = np.flatnonzero(~sources[0].is_cached(samples.keys))
+    turns = np.argsort(ranks_in_class(samples.labels[unknown]), kind="stable")
+    affordable = job.max_samples if job.card.split_head else job.max_samples // len(sources)
+    samples = samples.where(np.setdiff1d(np.arange(len(samples.rows)), unknown[turns[affordable:]]))
+    hits = np.empty((len(models), len(samples.rows)), np.int64)
+    for backbone, source in zip(backbones, sources, strict=True):
+        own = [at for at, parts in enumerate(models) if parts[0] == backbone]
+        hits[own] = count_hits([context.model(models[at][-1].blob) for at in own], source, data, samples, stop)
+        index = node_data.forget_unreadable(context, index, source)
+    seen = (hits != UNSEEN).all(axis=0)
+    labels, positions = np.unique(samples.labels[seen], return_inverse=True)
+    counts = np.zeros((len(labels), 1 + len(models), 2), np.int64)
+    for column, values in enumerate([1, *hits[:, seen]]):
+        np.add.at(counts[:, column], (positions, samples.splits[seen] - VALIDATION), values)
+    report = {CLASSES: pack_names([data.classes[label] for label in labels]), "counts": counts}
+    if job.ranges and not any(source.stopped for source in sources):
+        report["ranges"] = _ranges(context, job, backbones[0], context.samples(shard, index).training())
+    summary = None
+    if index != job.stock.ledger or (job.card.split_head and any(source.computed for source in sources)):
+        width = job.card.features if job.card.split_head else None
+        summary = node_data.summarise_data(context, shard, index, job.stock.books, width)
+    return WorkResult(update=context.write(report), samples=int(seen.sum()), stock=summary)
+
+
+def _ranges(context: JobContext, job: WorkJob, backbone: Held, samples: Samples) -> np.ndarray:
+    weights = partial(context.backbone, backbone)
+    return context.extractor.ranges(job.card, backbone.model, weights, context.dataset("train"), samples.rows)

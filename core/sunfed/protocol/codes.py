@@ -1,0 +1,8 @@
+"""Codes for what one end tells the other. A sentence goes beside each one, and only people read the sentence.
+
+A code that this release does not know counts as no code, so later releases may add some.
+"""
+
+NO_DATA = "no-data"  # the node's data folder cannot be read
+PAUSED = "paused"  # work has failed, or been refused, several times in a row
+NOTHING_TO_SEND = "nothing-to-send"  # work was done, and none of it may leave the node yet

@@ -1,0 +1,56 @@
+"""The one place where records that an earlier release stored are brought up to date.
+
+A field that has only been added needs nothing here, since it has a default. Each step works on plain data as it is
+loaded, and leaves a newer record as it is. So an old store, or its backup, opens without being written to.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from sunfed.protocol import codes
+
+Plain = dict[str, Any]
+
+# Format 1 told these apart by their sentences.
+_SENTENCES = {"task.data cannot be read": codes.NO_DATA, "paused after repeated failures": codes.PAUSED}
+_OUTCOMES = {"no update came before the deadline": "late", "the trial is stopped": "stopped"}
+
+
+def migrate(key: str, record: Plain) -> Plain:
+    """Return the record that is stored under `key` as this release would have written it."""
+    if step := _STEPS.get(key.partition("/")[0]):
+        step(record)
+    return record
+
+
+def _add_code(record: Plain | None, sentence_field: str, code_field: str) -> None:
+    if record and code_field not in record:
+        sentence = record.get(sentence_field, "")
+        record[code_field] = next((code for start, code in _SENTENCES.items() if sentence.startswith(start)), "")
+
+
+def _local_state(record: Plain) -> None:
+    _add_code(record, "problem", "problem_code")
+
+
+def _node_report(record: Plain) -> None:
+    _add_code(record.get("status"), "reason", "code")
+
+
+def _outbox_cursor(record: Plain) -> None:
+    _node_report(record)
+    _add_code(record, "told", "told_code")
+
+
+def _member(record: Plain) -> None:
+    if (seat := record.get("seat")) and "outcome" not in seat:
+        refusal = seat["refusal"]
+        seat["outcome"] = "stored" if seat.pop("stored") else _OUTCOMES.get(refusal, "refused" if refusal else "open")
+
+
+_STEPS: dict[str, Callable[[Plain], None]] = {
+    "knowledge": _local_state,
+    "heard": _node_report,
+    "journal": _outbox_cursor,
+    "member": _member,
+}

@@ -1,0 +1,1 @@
+"""How updates are made, compressed and combined. Nodes and the coordinator find theirs in `table`."""
