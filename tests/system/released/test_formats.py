@@ -12,7 +12,7 @@ from typing import get_args, get_type_hints
 import pytest
 from pydantic import BaseModel
 
-from sunfed.protocol.messages import Message
+from sunfed.protocol.messages import KINDS
 from sunfed.records import Keyed
 from sunfed_emulator.devices import build_devices
 from sunfed_emulator.fleet.snapshot import Snapshot
@@ -90,7 +90,7 @@ def records_in(annotation):
 
 def add_new_pins():
     pins, seen = read_pins(), set()
-    waiting = [*map(find, pins), *get_args(Message), *Keyed.__subclasses__()]
+    waiting = [*map(find, pins), *KINDS.values(), *Keyed.__subclasses__()]
     while waiting:
         if (kind := waiting.pop()) not in seen:
             seen.add(kind)

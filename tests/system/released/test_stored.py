@@ -93,9 +93,9 @@ def test_a_finished_run_keeps_its_results(unpack):
 def test_an_unfinished_run_keeps_its_roster_and_history(unpack):
     folder = unpack("unfinished-0.2.0")
     members = roster_of(folder).members
-    assert {name: (it.samples, it.times, it.has_trained, it.seat.stored) for name, it in members.items()} == {
-        "node-1": (156, 2, True, True),
-        "node-2": (324, 2, True, True),
+    assert {name: (it.samples, it.times, it.has_trained, it.seat.outcome) for name, it in members.items()} == {
+        "node-1": (156, 2, True, "stored"),
+        "node-2": (324, 2, True, "stored"),
     }
     totals, hour, turn = (history(folder, kind)[-1] for kind in (Totals, Hour, Turn))
     assert (totals.learning_energy_j, totals.bytes_up, totals.bytes_down) == (approx(15360.84), 32820, 67757)
@@ -143,8 +143,8 @@ def test_a_coordinator_keeps_its_roster_reports_and_orders(unpack):
     folder = unpack("field-0.2.0") / "coordinator" / "state"
     roster, state = roster_of(folder), load_state(folder)
     assert (state.round, state.open.work, state.progress.stage, state.progress.steps) == (7, "check", "head", 4)
-    members = {name: (it.samples, it.times, it.seat.stored) for name, it in roster.members.items()}
-    assert members == {"pole": (273, 4, True), "roof": (537, 4, False)}
+    members = {name: (it.samples, it.times, it.seat.outcome) for name, it in roster.members.items()}
+    assert members == {"pole": (273, 4, "stored"), "roof": (537, 4, "open")}
     assert {name: it.counted for name, it in roster.holdings.items()} == {"pole": ("0", "2"), "roof": ("0", "1", "2")}
     assert [(it.node, it.work, it.update.samples) for it in roster.pending.values()] == [("pole", "check", 30)]
     assert list(roster.rejected) == ["mast"] and "protocol version 9" in roster.rejected["mast"].problem
