@@ -1,12 +1,9 @@
 """Measures a board's cost table. A child does the work, while this process reads the meter and minds the budget."""
 
-import queue
-import subprocess
 import sys
-import threading
 import time
-from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Generator
+from contextlib import ExitStack, closing, suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Literal
@@ -17,6 +14,7 @@ from pydantic import ValidationError
 from sunfed.config.cost_table import Profile, Workload, load_profile
 from sunfed.config.task import ComputeSettings
 from sunfed.errors import InputError
+from sunfed.ipc.child import Child, Exited
 from sunfed.ipc.profile_messages import BenchCase, BenchPlan, Measurement, fit
 from sunfed.records import Record
 from sunfed.storage.blobs import write_atomically
@@ -48,6 +46,8 @@ class Unfinished(Exception):
 
 
 class _Progress(Record):
+    """Stored between runs, so its fields and those of `Measurement` keep their names."""
+
     version: Literal[1] = 1
     compute: ComputeSettings
     laps: tuple[Measurement, ...] = ()
@@ -90,7 +90,7 @@ def measure(
     """Write the table, and return its path."""
     path, assumed = own_table(settings), load_profile(ASSUMED)
     notes, progress = path.with_suffix(".json"), _Progress(compute=settings.compute)
-    points = [BenchCase(work=work, batch=batch, image_px=side) for work, batch in ROWS for side in IMAGE_PX]
+    cases = [BenchCase(work=work, batch=batch, image_px=side) for work, batch in ROWS for side in IMAGE_PX]
     with ExitStack() as resources:
         disk = StateDir(Path(settings.state_dir), resources, expendable=True)
         with suppress(FileNotFoundError, ValidationError):  # never begun, or damaged: measuring mends both
@@ -99,68 +99,52 @@ def measure(
         hours = map(HourTotals.model_validate, disk.store.load(settings.name, "hour/").values())
         sensor = resources.enter_context(closing(make_sensor(disk.clock.now_s())))
         guard = _BudgetGuard(Budget(settings.budget, hours), sensor, disk.clock.now_s, assumed.rows[0].extra_w)
-        left = tuple(point for point in points if all(lap.point != point for lap in progress.laps))
-        course = BenchPlan(points=left, span_s=SPAN_S, compute=settings.compute, folder=str(disk.folder / "work"))
-        for lap in resources.enter_context(closing(_laps(course, guard, sensor))) if left else ():
-            progress = progress.changed(laps=(*progress.laps, lap))
+        left = tuple(case for case in cases if all(done.point != case for done in progress.laps))
+        plan = BenchPlan(cases=left, span_s=SPAN_S, compute=settings.compute, folder=str(disk.folder / "work"))
+        for measurement in resources.enter_context(closing(_measurements(plan, guard, sensor))) if left else ():
+            progress = progress.changed(laps=(*progress.laps, measurement))
             _write(notes, progress.model_dump_json())
-            show(lap)
+            show(measurement)
         _write(path, _table(board_name(settings), progress.laps, assumed))
         notes.unlink()
     return path
 
 
-def _laps(course: BenchPlan, guard: _BudgetGuard, sensor: Sensor) -> Generator[Measurement, None, None]:
+def _measurements(plan: BenchPlan, guard: _BudgetGuard, sensor: Sensor) -> Generator[Measurement, None, None]:
     guard.check()
     sensor.note_job(1.0)  # so that idle and work are read by the same meter
     start = guard.meter()
     if start[1] is not None:
         time.sleep(IDLE_S)
     idle_w = guard.watts_since(start)
-    with _child(course) as lines:
-        for _ in course.points:
-            _next_lap(lines, guard)
+    with closing(Child(COMMAND)) as child:
+        child.send(plan.pack())
+        for _ in plan.cases:
+            _receive(child, guard)  # the warm-up is over
             start = guard.meter()
-            lap, board_w = _next_lap(lines, guard), guard.watts_since(start)
+            measurement, board_w = _receive(child, guard), guard.watts_since(start)
             extra_w = 0.0 if board_w is None or idle_w is None else board_w - idle_w
-            yield lap.changed(extra_w=extra_w if extra_w >= LEAST_W else None)
+            yield measurement.changed(extra_w=extra_w if extra_w >= LEAST_W else None)
 
 
-def _next_lap(lines: "queue.SimpleQueue[str]", guard: _BudgetGuard) -> Measurement:
+def _receive(child: Child, guard: _BudgetGuard) -> Measurement:
     until_s = time.monotonic() + SILENT_S
     while time.monotonic() < until_s:
         guard.check()
-        with suppress(queue.Empty, ValidationError):  # a library may print too
-            if not (line := lines.get(timeout=LOOK_S)):
-                raise Unfinished("the work failed, for the reason above. `sunfed doctor` may name the remedy")
-            return Measurement.model_validate_json(line)
+        try:
+            return Measurement.model_validate(child.receive(LOOK_S))
+        except TimeoutError:
+            continue
+        except Exited as error:
+            raise Unfinished("the work failed, for the reason above. `sunfed doctor` may name the remedy") from error
     raise Unfinished(f"the work hung for {SILENT_S:.0f} s")
 
 
-@contextmanager
-def _child(course: BenchPlan) -> Iterator["queue.SimpleQueue[str]"]:
-    lines: queue.SimpleQueue[str] = queue.SimpleQueue()
-    with subprocess.Popen([*COMMAND, course.model_dump_json()], stdout=subprocess.PIPE, text=True) as child:
-
-        def follow() -> None:
-            for line in child.stdout or ():
-                lines.put(line)
-            lines.put("")
-
-        reader = threading.Thread(target=follow, daemon=True)
-        reader.start()
-        try:
-            yield lines
-        finally:
-            child.kill()
-            reader.join()
-
-
-def _table(board: str, laps: tuple[Measurement, ...], assumed: Profile) -> str:
-    ordered = sorted(laps, key=lambda lap: (lap.point.work, lap.point.batch))
-    groups = groupby(ordered, key=lambda lap: (lap.point.work, lap.point.batch))
+def _table(board: str, measurements: tuple[Measurement, ...], assumed: Profile) -> str:
+    ordered = sorted(measurements, key=lambda it: (it.point.work, it.point.batch))
+    groups = groupby(ordered, key=lambda it: (it.point.work, it.point.batch))
     rows = tuple(fit(list(group), assumed.row(*key).extra_w) for key, group in groups)
-    if all(lap.extra_w is not None for lap in laps):
+    if all(measurement.extra_w is not None for measurement in measurements):
         profile = Profile(version=1, board=board, source="measured", rows=rows)
     else:
         profile = Profile(version=1, board=f"{board} (times measured, watts assumed)", source="assumed", rows=rows)

@@ -11,14 +11,14 @@ Stamp = tuple[int, int]  # size and time of change. They are only compared for e
 
 
 class Arrivals:
-    def __init__(self, folder: Path, ledger: Path, ignored: Container[str]) -> None:
+    def __init__(self, folder: Path, database: Path, ignored: Container[str]) -> None:
         self._folder, self._ignored = folder, ignored
         self._waiting: dict[str, Stamp] = {}
         try:
-            self._db = _open(ledger)
+            self._db = _open(database)
         except sqlite3.DatabaseError:  # without it, files are merely classified again
-            ledger.unlink(missing_ok=True)
-            self._db = _open(ledger)
+            database.unlink(missing_ok=True)
+            self._db = _open(database)
 
     def look(self, suffixes: tuple[str, ...]) -> dict[str, Stamp]:
         """Return the files that are not done, and that have not changed since the last look."""
@@ -71,8 +71,8 @@ class Arrivals:
                         continue
 
 
-def _open(ledger: Path) -> sqlite3.Connection:
-    db = sqlite3.connect(ledger)
+def _open(database: Path) -> sqlite3.Connection:
+    db = sqlite3.connect(database)
     db.execute("CREATE TABLE IF NOT EXISTS done (path BLOB PRIMARY KEY, size INT, changed_ns INT) WITHOUT ROWID")
     db.create_function("is_there", 1, os.path.exists)
     return db

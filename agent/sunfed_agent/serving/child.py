@@ -1,19 +1,17 @@
 """Keeps the process that holds the model, for as long as there is work."""
 
-import contextlib
-import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import Any
 
-import msgpack
-
+from sunfed.ipc.child import Child, Exited, OnDemand
 from sunfed.ipc.serving_messages import DONE, READY, Request, ServingInit
 from sunfed.runtime.predictions import Prediction
 
 COMMAND = [sys.executable, "-m", "sunfed.entrypoints.serving"]
-PATIENCE_S = 1800.0  # for one request, which may have to build a TensorRT engine
+SILENT_S = 1800.0  # the first answer may have to wait for a TensorRT engine to be built
 
 
 class Unavailable(Exception):
@@ -24,83 +22,47 @@ class Crashed(Exception):
     """The child died or hung while it worked on the inputs."""
 
 
-class Child:
-    def __init__(self, orders: ServingInit, warm_s: float, note: Callable[[int, float], None]) -> None:
-        self._orders, self._warm_s, self._note = orders, warm_s, note
-        self._process: subprocess.Popen[bytes] | None = None
+class ServingChild:
+    def __init__(self, init: ServingInit, warm_s: float, note: Callable[[int, float], None]) -> None:
+        self._process, self._warm_s, self._note = OnDemand(init.pack()), warm_s, note
         self._busy = threading.Lock()
-        self._timer: threading.Timer | None = None
         self._closed = False
 
     @property
     def running(self) -> bool:
-        return (process := self._process) is not None and process.poll() is None
+        return self._process.running
 
     def classify(self, request: Request, take: Callable[[Prediction], None]) -> None:
         """Hand each prediction to `take` as it comes, since one table may hold millions."""
         with self._busy:
             start_s, samples = time.monotonic(), 0
-            self._after(PATIENCE_S, self._kill)
             try:
-                for prediction in self._exchange(request):
-                    samples += prediction.error is None
-                    take(prediction)
-            except BaseException:
-                self._end()  # the rest of its answer would be taken for the next one
-                raise
+                with self._process.use(COMMAND, self._warm_s) as child:
+                    if self._closed:  # checked after the start, so that `close` either kills this child or is seen
+                        raise Unavailable("the agent is stopping")
+                    child.send(request.pack())
+                    if (first := self._receive(child, Unavailable)) is not READY:
+                        raise Unavailable(first)
+                    while (answer := self._receive(child, Crashed)) is not DONE:
+                        prediction = Prediction(*answer)
+                        samples += prediction.error is None
+                        take(prediction)
             finally:
-                self._after(self._warm_s, self._retire)
                 self._note(samples, time.monotonic() - start_s)
 
     def close(self) -> None:
         self._closed = True
-        self._kill()
-        with self._busy:
-            if self._timer:
-                self._timer.cancel()
-            self._end()
+        self._process.close()
+        with self._busy:  # a request in progress ends as soon as it misses its child
+            pass
 
-    def _exchange(self, request: Request) -> Iterator[Prediction]:
-        greeting = b""
-        if not self.running:
-            self._end()
-            self._process = subprocess.Popen(COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-            greeting = self._orders.pack()
-        if self._closed:  # looked at after the start, so that `close` either kills this child or is seen here
-            raise Unavailable("the agent is stopping")
-        process = self._process
-        assert process and process.stdin and process.stdout
-        with contextlib.suppress(BrokenPipeError):  # its end shows below
-            process.stdin.write(greeting + request.pack())
-            process.stdin.flush()
-        answers = msgpack.Unpacker(process.stdout.raw, unicode_errors="surrogateescape")  # type: ignore[attr-defined]
-        if (first := next(answers, None)) is not READY:
-            raise Unavailable(first or f"the serving process ended with status {process.wait()}; its log says why")
-        for answer in answers:
-            if answer is DONE:
-                return
-            yield Prediction(*answer)
-        raise (Unavailable if self._closed else Crashed)(f"the serving process ended with status {process.wait()}")
-
-    def _after(self, delay_s: float, action: Callable[[], None]) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = threading.Timer(delay_s, action)
-        self._timer.daemon = True
-        self._timer.start()
-
-    def _retire(self) -> None:
-        with self._busy:
-            if self._timer is threading.current_thread():
-                self._end()
-
-    def _kill(self) -> None:
-        if process := self._process:
-            process.kill()  # its files are written atomically
-
-    def _end(self) -> None:
-        self._kill()
-        process, self._process = self._process, None
-        if process:
-            with contextlib.suppress(BrokenPipeError), process:  # closes its pipes, and waits for it
-                pass
+    def _receive(self, child: Child, fault: type[Exception]) -> Any:
+        try:
+            return child.receive(SILENT_S)
+        except TimeoutError as error:
+            raise fault(f"the serving process hung for {SILENT_S:.0f} s, and was killed") from error
+        except Exited as error:
+            if self._closed:
+                raise Unavailable("the agent is stopping") from error
+            advice = "; its log says why" if fault is Unavailable else ""
+            raise fault(f"the serving process {error}{advice}") from error

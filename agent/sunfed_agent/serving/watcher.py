@@ -18,13 +18,13 @@ from sunfed.runtime.predictions import Prediction
 from sunfed.storage.store import FILE_NAME, Store
 from sunfed_agent.serving.arrivals import Arrivals, Stamp
 from sunfed_agent.serving.calls import Calls
-from sunfed_agent.serving.child import Child, Crashed, Unavailable
+from sunfed_agent.serving.child import Crashed, ServingChild, Unavailable
 from sunfed_agent.serving.results import Results
 from sunfed_agent.serving.settings import ServingSettings
 
 log = logging.getLogger(__name__)
 
-LEDGER = "served-v1.sqlite"
+SERVED_FILE = "served-v1.sqlite"
 REQUEST_FILES = 64  # a new model, and a Python call, wait for at most this many
 LOOKING_SHARE = 0.005  # of a core: a folder too large for that is looked at less often
 MAX_RETRY_S = 3600.0
@@ -42,8 +42,8 @@ class Watcher:
         note: Callable[[int, float], None],
     ) -> None:
         self._name, self._state, self._settings = name, state, settings
-        orders = ServingInit(worker_config=worker_config, blobs=str(self._state / "blobs"))
-        self.child = Child(orders, self._settings.warm_s, note)
+        init = ServingInit(worker_config=worker_config, blobs=str(self._state / "blobs"))
+        self.child = ServingChild(init, self._settings.warm_s, note)
         path = Path(self._settings.results or self._state / "predictions.csv")
         self._results = Results(path, self._settings.results_mb * 1e6)
         self._arrivals: Arrivals | None = None
@@ -72,7 +72,7 @@ class Watcher:
             return
         if self._arrivals is None:
             ours = {str(path) for path in (self._results.path, self._results.older, self._state)}
-            self._arrivals = Arrivals(Path(self._settings.folder), self._state / LEDGER, ours)
+            self._arrivals = Arrivals(Path(self._settings.folder), self._state / SERVED_FILE, ours)
         start_s = time.thread_time()
         files = list(self._arrivals.look(IMAGE_SUFFIXES if deployed.card.image_px else TABLE_SUFFIXES).items())
         self._looking_s = time.thread_time() - start_s

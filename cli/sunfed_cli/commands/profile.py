@@ -20,10 +20,13 @@ def command(config: Config = Path("/etc/sunfed/agent.toml")) -> None:
     from sunfed_agent.settings import AgentSettings
     from sunfed_cli.sensor_factory import sensor_factory
 
-    def show(lap: Measurement) -> None:
-        point, watts = lap.point, "not metered" if lap.extra_w is None else f"{lap.extra_w:.1f} W above idle"
-        rate = f"{lap.samples / lap.time_s:7.1f} samples a second"
-        print(f"{point.work:12}  batch {point.batch:2}  {point.image_px:3} px  {rate}  {watts}", flush=True)
+    def show(measured: Measurement) -> None:
+        case, watts = (
+            measured.point,
+            "not metered" if measured.extra_w is None else f"{measured.extra_w:.1f} W above idle",
+        )
+        rate = f"{measured.samples / measured.time_s:7.1f} samples a second"
+        print(f"{case.work:12}  batch {case.batch:2}  {case.image_px:3} px  {rate}  {watts}", flush=True)
 
     settings = validate(AgentSettings, read_toml(config), config)
     become_owner(Path(settings.state_dir))

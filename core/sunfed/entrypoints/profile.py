@@ -1,95 +1,14 @@
-"""`sunfed profile`'s child process: does each kind of work as a round would, and says when it begins and ends."""
+"""`sunfed profile`'s child process: reads a plan, and sends measurements."""
 
-import itertools
-import sys
-import tempfile
-import time
-from pathlib import Path
-
-import numpy as np
-from PIL import Image
-
-from sunfed.config.methods import Recipe
-from sunfed.data.dataset import Architecture, Dataset
-from sunfed.data.images import decode
-from sunfed.ipc.profile_messages import BenchCase, BenchPlan, Measurement
-from sunfed.learning.torch_backend.engine import Engine
-from sunfed.learning.torch_backend.inference import Predictor
-from sunfed.learning.torch_backend.models import build, count_macs
-from sunfed.learning.torch_backend.to_onnx import OnnxPredictor, as_array, export, quantize
-from sunfed.learning.torch_backend.training import Teacher
-from sunfed.protocol.jobs import ModelCard, Size, Train, TrainConfig
-from sunfed.tensors.codec import CLASSES, pack_names
-
-ARCHITECTURE = "resnet18"  # with random weights, which cost what trained ones do
-NAMES = ("a", "b")
-PHOTOS, PHOTO_PX = 64, (320, 240)
-WARM_UP_STEPS = 2
-
-
-class _Photos(Dataset):
-    """JPEG files that are decoded whenever they are read, as those of a dataset too large for any cache are."""
-
-    def __init__(self, folder: Path) -> None:
-        random = np.random.default_rng(0)
-        self._paths = [str(folder / f"{index}.jpg") for index in range(PHOTOS)]
-        for path in self._paths:
-            coarse = Image.fromarray(random.integers(0, 256, (30, 40, 3), np.uint8))
-            coarse.resize(PHOTO_PX, Image.Resampling.BICUBIC).save(path)
-        super().__init__(NAMES, np.arange(PHOTOS) % len(NAMES))
-
-    def read(self, rows: np.ndarray, image_px: int | None) -> tuple[np.ndarray, list[np.ndarray]]:
-        return rows, [decode(self._paths[row], image_px) for row in rows]
-
-
-class _Stopwatch:
-    """Call it between steps. It says True once the work has gone on long enough."""
-
-    def __init__(self, point: BenchCase, macs: int, span_s: float) -> None:
-        self._lap, self._span_s = Measurement(point=point, macs=macs), span_s
-        self._steps, self._start_s = -WARM_UP_STEPS, 0.0
-
-    def __call__(self, _share: float = 0.0) -> bool:
-        self._steps += 1
-        if self._steps == 0:
-            print(self._lap.model_dump_json(), flush=True)
-            self._start_s = time.perf_counter()
-        if self._steps <= 0 or (time_s := time.perf_counter() - self._start_s) < self._span_s:
-            return False
-        lap = self._lap.changed(samples=self._steps * self._lap.point.batch, time_s=time_s)
-        print(lap.model_dump_json(), flush=True)
-        return True
-
-
-def run(engine: Engine, data: Dataset, point: BenchCase, span_s: float) -> None:
-    design = Architecture(ARCHITECTURE, image_px=point.image_px)
-    network = build(design, len(NAMES))
-    model, macs = network.arrays() | {CLASSES: pack_names(NAMES)}, sum(count_macs(network).values())
-    sizes, scale = (Size(prune=0, macs=macs, values=0),), {"mean": (0.5,) * 3, "std": (0.25,) * 3}
-    card = ModelCard(task="profile", **design._asdict(), **scale, features=network.head.in_features, sizes=sizes)
-    config = TrainConfig(epochs=1000, batch=point.batch)
-    job = Train(card=card, weights="0" * 64, config=config, recipe=Recipe(learning_rate=1e-6), seed=0, residual=None)
-    rows, stopwatch = np.arange(PHOTOS), _Stopwatch(point, macs, span_s)
-    if point.work == "train":
-        engine.train(job, model, data, np.tile(rows, 16), stopwatch)
-        return
-    network, loader = engine.load(card, model, data)
-    forward: Teacher = Predictor(network, loader.mode)
-    if point.work == "forward-int8":
-        forward = OnnxPredictor(quantize(export(network), [as_array(loader.read(rows[:4])[1])]))
-    for start in itertools.count(step=point.batch):
-        forward(loader.read((start + np.arange(point.batch)) % PHOTOS)[1]).sum().item()  # reading waits for the GPU
-        if stopwatch():
-            return
+from sunfed.ipc.child import Parent
+from sunfed.ipc.profile_messages import BenchPlan
 
 
 def main() -> None:
-    course = BenchPlan.model_validate_json(sys.argv[1])
-    engine = Engine(course.compute, Path(course.folder))
-    with tempfile.TemporaryDirectory() as folder:
-        data = _Photos(Path(folder))
-        for point in course.points:
-            run(engine, data, point, course.span_s)
+    parent = Parent()
+    from sunfed.learning.profiling import run_plan
+
+    run_plan(BenchPlan.model_validate(next(parent.messages)), lambda measurement: parent.send(measurement.pack()))
 
 
 if __name__ == "__main__":

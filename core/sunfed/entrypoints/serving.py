@@ -1,7 +1,6 @@
 """The serving child: classifies with the node's adopted model, on the engine that the forward-only tier uses."""
 
 import os
-import sys
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 from sunfed.config.task import BUILT_IN
 from sunfed.data.custom_task import CustomTask
 from sunfed.errors import InputError, PeerError
+from sunfed.ipc.child import UNICODE_ERRORS, Parent
 from sunfed.ipc.serving_messages import DONE, READY, Request, ServingInit
 from sunfed.learning.features.extractor import Backbone, Extractor
 from sunfed.logs import log_to_stderr
@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 
 
 class Server:
-    def __init__(self, orders: ServingInit) -> None:
-        self.worker_config, self.blobs = orders.worker_config, Blobs(Path(orders.blobs))
+    def __init__(self, init: ServingInit) -> None:
+        self.worker_config, self.blobs = init.worker_config, Blobs(Path(init.blobs))
         self.extractor = Extractor(cache(self._engine), self.worker_config.compute, Path(self.worker_config.folder))
         self._loaded = lru_cache(maxsize=1)(self._load)
 
@@ -67,15 +67,12 @@ def _unpacked(item: Any) -> Any:
 
 
 def main() -> None:
-    answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a library's print must not corrupt an answer
+    parent = Parent()
     log_to_stderr()
-    inbox = msgpack.Unpacker(os.fdopen(sys.stdin.fileno(), "rb", buffering=0))
-    server = Server(ServingInit.model_validate(next(inbox)))
-    for request in inbox:
+    server = Server(ServingInit.model_validate(next(parent.messages)))
+    for request in parent.messages:
         for answer in server.answer(Request.model_validate(request)):
-            answers.write(msgpack.packb(answer, unicode_errors="surrogateescape"))
-            answers.flush()
+            parent.send(msgpack.packb(answer, unicode_errors=UNICODE_ERRORS))
 
 
 if __name__ == "__main__":

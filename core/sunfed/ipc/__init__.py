@@ -1,1 +1,1 @@
-"""The parent's side of child processes."""
+"""Child processes: starting them, and the messages that cross their pipes."""

@@ -18,19 +18,21 @@ from support.fake_devices import write_board
 
 # It claims 1 ms a sample and 4 ms a GMAC, and leaves a file for as long as it works.
 CHILD = """
-import json, pathlib, sys, time
-course = json.loads(sys.argv[1])
-working = pathlib.Path(course["folder"]).with_name("working")
-working.touch()
-for point in course["points"]:
-    lap = {"point": point, "macs": point["image_px"] * 10**7}
-    print("a library's chatter", json.dumps(lap), sep="\\n", flush=True)
+import msgpack, pathlib, time
+from sunfed.ipc.child import Parent
+parent = Parent()
+plan = next(parent.messages)
+pathlib.Path(plan["folder"]).with_name("working").touch()
+for case in plan["cases"]:
+    begun = {"point": case, "macs": case["image_px"] * 10**7}
+    print("a library's chatter", flush=True)
+    parent.send(msgpack.packb(begun))
     time.sleep(0.01)
-    print(json.dumps(lap | {"samples": 100, "time_s": 0.1 + 0.4 * lap["macs"] / 1e9}), flush=True)
+    parent.send(msgpack.packb(begun | {"samples": 100, "time_s": 0.1 + 0.4 * begun["macs"] / 1e9}))
 """
 
 
-class Rig(Sensor):
+class Meter(Sensor):
     """5 W idle and 11 W at work."""
 
     def __init__(self, folder):
@@ -50,7 +52,7 @@ def settings(tmp_path, monkeypatch):
     return AgentSettings(name="north", state_dir=str(tmp_path), power=power)
 
 
-def laps(*times_s):
+def timed(*times_s):
     point = BenchCase(work="train", batch=16, image_px=1)
     return [
         Measurement(point=point, macs=n * 10**9, samples=1, time_s=it, extra_w=n) for n, it in enumerate(times_s, 1)
@@ -58,26 +60,26 @@ def laps(*times_s):
 
 
 def test_the_fit_parts_a_samples_cost_from_a_gmacs_and_makes_neither_negative():
-    row = fit(laps(5, 8, 11), assumed_w=8)
+    row = fit(timed(5, 8, 11), assumed_w=8)
     assert (row.sample_s, row.gmac_s, row.extra_w) == (2, 3, 3)
-    assert (fit(laps(1, 4, 9), 8).sample_s, fit(laps(3, 2.9, 2.8), 8).gmac_s) == (0, 0)
+    assert (fit(timed(1, 4, 9), 8).sample_s, fit(timed(3, 2.9, 2.8), 8).gmac_s) == (0, 0)
 
 
 def test_it_stops_when_the_margin_is_gone_goes_on_later_and_the_agent_uses_the_table(settings, tmp_path):
-    rig, shown = Rig(tmp_path), []
+    meter, shown = Meter(tmp_path), []
 
-    def drain(lap):
-        shown.append(lap.point)
-        rig.charge = 0.5 if len(shown) == 4 else rig.charge
+    def drain(measurement):
+        shown.append(measurement.point)
+        meter.charge = 0.5 if len(shown) == 4 else meter.charge
 
     for _ in range(2):  # the second time, no work begins
         with pytest.raises(profiling.Unfinished, match="120 Wh stored"):
-            profiling.measure(settings, lambda _: rig, drain)
+            profiling.measure(settings, lambda _: meter, drain)
         assert len(shown) == 4
         assert chosen_table(settings).source == "assumed"
     (tmp_path / "working").unlink()
-    rig.charge = 1.0
-    assert profiling.measure(settings, lambda _: rig, drain).name.endswith("at-25w.toml")
+    meter.charge = 1.0
+    assert profiling.measure(settings, lambda _: meter, drain).name.endswith("at-25w.toml")
 
     assert len(shown) == len(set(shown)) == 15
     table = chosen_table(settings)
@@ -89,7 +91,7 @@ def test_it_stops_when_the_margin_is_gone_goes_on_later_and_the_agent_uses_the_t
 
 
 def test_a_stuck_meter_counts_as_none(settings, tmp_path):
-    profiling.measure(settings, lambda _: Rig(tmp_path / "never working"), print)
+    profiling.measure(settings, lambda _: Meter(tmp_path / "never working"), print)
     table = chosen_table(settings)
     assert (table.source, {row.extra_w for row in table.rows}) == ("assumed", {8})
 
@@ -98,7 +100,7 @@ def test_it_says_what_to_do_while_the_agent_runs(settings, tmp_path):
     with ExitStack() as resources:
         StateDir(tmp_path, resources, expendable=True)
         with pytest.raises(InputError, match="systemctl stop"):
-            profiling.measure(settings, Rig, print)
+            profiling.measure(settings, Meter, print)
 
 
 def test_the_command_times_real_work_and_without_a_meter_labels_the_watts_as_assumed(tmp_path, monkeypatch, capsys):

@@ -24,6 +24,7 @@ from sunfed_agent.serving import ServingSettings, Watcher, child, predict
 from sunfed_agent.serving.arrivals import Arrivals
 from sunfed_agent.serving.results import Results
 from sunfed_agent.settings import AgentSettings
+from support.fake_devices import until
 
 CALM, JAM = "2,0,0,0,0,0\n", "0,0,2,0,0,0\n"
 
@@ -177,8 +178,7 @@ def test_a_swept_model_blames_no_file_and_an_idle_child_ends(node, table):
     served.adopt(table.card, table.model)
     served.settle()
     assert served.rows("label") == [("a.csv", "jam")]
-    served.watcher.child._timer.join()
-    assert not served.watcher.child.running
+    until(lambda: not served.watcher.child.running)
 
 
 @pytest.mark.skipif(not hasattr(socket, "AF_UNIX"), reason="needs Unix sockets")
@@ -212,7 +212,7 @@ def test_a_running_watcher_serves_its_folder_and_python_calls(node, table):
             predict(path, [0] * 6)
 
 
-def test_the_ledger_forgets_deleted_files_but_not_an_unmounted_disk(tmp_path):
+def test_the_record_of_served_files_forgets_deleted_files_but_not_an_unmounted_disk(tmp_path):
     (folder := tmp_path / "in" / "day").mkdir(parents=True)
     (ledger := tmp_path / "ledger").write_bytes(b"damaged" * 100)
     for name in "ab":

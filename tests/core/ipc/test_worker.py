@@ -26,16 +26,16 @@ FAULTY, SOUND = ScanData(features=1), ScanData()
 
 
 @pytest.fixture
-def hire(tmp_path, monkeypatch):
-    """The real child, with a trainer that runs this line for the faulty job."""
-    hired = worker.Worker(WorkerConfig(task=TaskSettings(), folder=str(tmp_path)), None, tmp_path / "blobs")
+def make_worker(tmp_path, monkeypatch):
+    """The real child, with a job runner that runs this line for the faulty job."""
+    made = worker.Worker(WorkerConfig(task=TaskSettings(), folder=str(tmp_path)), None, tmp_path / "blobs")
 
     def run(line):
         monkeypatch.setattr(worker, "COMMAND", (sys.executable, "-c", CHILD.format(line)))
-        return hired
+        return made
 
     yield run
-    hired.close()
+    made.close()
 
 
 @pytest.mark.parametrize(
@@ -46,43 +46,43 @@ def hire(tmp_path, monkeypatch):
         ("os.kill(os.getpid(), signal.SIGTERM)", "crashed: Terminated"),
     ],
 )
-def test_a_fault_is_named_and_the_next_job_gets_a_new_child(hire, line, cause):
-    hired = hire(line)
-    first = hired.run(SOUND).samples
-    assert cause in hired.run(FAULTY).reason
+def test_a_fault_is_named_and_the_next_job_gets_a_new_child(make_worker, line, cause):
+    made = make_worker(line)
+    first = made.run(SOUND).samples
+    assert cause in made.run(FAULTY).reason
     assert not psutil.pid_exists(first)
-    hired.expect(None)
-    assert isinstance(hired.run(SOUND), DataSummary)
+    made.expect(None)
+    assert isinstance(made.run(SOUND), DataSummary)
 
 
-def test_a_frozen_child_is_killed_after_a_time_that_follows_from_the_plan(hire, monkeypatch):
-    hired = hire("os.kill(os.getpid(), signal.SIGSTOP)")
-    child = hired.run(SOUND).samples
+def test_a_frozen_child_is_killed_after_a_time_that_follows_from_the_plan(make_worker, monkeypatch):
+    made = make_worker("os.kill(os.getpid(), signal.SIGSTOP)")
+    child = made.run(SOUND).samples
     monkeypatch.setattr(worker, "SILENT_S", 0)
-    hired.expect(Cost(energy_j=1, time_s=0.3))
-    assert hired.run(FAULTY) == Failed(reason="the worker hung for 1 s, and was killed")
+    made.expect(Cost(energy_j=1, time_s=0.3))
+    assert made.run(FAULTY) == Failed(reason="the worker hung for 1 s, and was killed")
     assert not psutil.pid_exists(child)
 
 
-def test_a_stop_that_comes_before_the_job_is_heard_and_does_not_reach_the_next(hire):
-    hired = hire("while not stop(0): time.sleep(0.01)\n        elif stop(0): return DataSummary()")
-    hired.expect(None)
-    hired.stop()
-    assert hired.run(FAULTY).samples
-    hired.expect(None)
-    assert hired.run(SOUND).samples
+def test_a_stop_that_comes_before_the_job_is_heard_and_does_not_reach_the_next(make_worker):
+    made = make_worker("while not stop(0): time.sleep(0.01)\n        elif stop(0): return DataSummary()")
+    made.expect(None)
+    made.stop()
+    assert made.run(FAULTY).samples
+    made.expect(None)
+    assert made.run(SOUND).samples
 
 
-def test_a_child_that_ignores_a_stop_is_killed(hire, monkeypatch):
+def test_a_child_that_ignores_a_stop_is_killed(make_worker, monkeypatch):
     monkeypatch.setattr(worker, "STOPPING_S", 0.2)
-    hired = hire("while True: stop(0), time.sleep(0.01)")
-    child = hired.run(SOUND).samples
-    threading.Timer(0.1, hired.stop).start()
-    assert "did not stop" in hired.run(FAULTY).reason
+    made = make_worker("while True: stop(0), time.sleep(0.01)")
+    child = made.run(SOUND).samples
+    threading.Timer(0.1, made.stop).start()
+    assert "did not stop" in made.run(FAULTY).reason
     assert not psutil.pid_exists(child)
 
 
-def test_an_idle_child_leaves(hire, monkeypatch):
+def test_an_idle_child_leaves(make_worker, monkeypatch):
     monkeypatch.setattr(worker, "AFTER_SCAN_S", 0.05)
-    child = hire("pass").run(SOUND).samples
+    child = make_worker("pass").run(SOUND).samples
     until(lambda: not psutil.pid_exists(child))
