@@ -7,7 +7,7 @@ import pytest
 
 from sunfed.clock import Mark
 from sunfed_agent.power.devices.driver import Sample
-from sunfed_agent.power.gauge.persistence import FILE, LEARNED_FILE, GaugeFile
+from sunfed_agent.power.gauge.persistence import FILE, GaugeFile
 from sunfed_agent.power.gauge.tracker import BatteryTracker
 from support.fake_devices import rig_settings
 
@@ -293,26 +293,41 @@ def test_a_full_disk_keeps_the_last_good_file_and_is_retried(tmp_path, monkeypat
         patch.setattr(os, "fsync", no_room)
         for now_s in (2000, 2100):
             memory.keep(kept.changed(seen_s=now_s), mark(now_s))
-    assert memory.load().kept == kept and {path.name for path in tmp_path.iterdir()} == {FILE, LEARNED_FILE}
+    assert memory.load().kept == kept and {path.name for path in tmp_path.iterdir()} == {FILE}
     assert caplog.text.count("No space left") == 1
     memory.keep(kept.changed(seen_s=2200), mark(2200))
     assert memory.load().kept.seen_s == 2200
 
 
-def test_the_file_of_the_first_release_opens_with_its_drift_and_gains_no_field(tmp_path):
-    GaugeFile(tmp_path, "pack").keep(kept := full().rig.kept(), mark(20))
-    data = json.loads((tmp_path / FILE).read_bytes())
-    assert set(data["kept"]) == {"charge", "seen_s", "amps", "beside_w", "yield_wh"}
-    assert set(data["kept"]["charge"]) == {"low", "best", "high", "known", "borrowed", "may_borrow"}
-    data["kept"]["charge"] |= {"cycle": -0.2, "cycle_s": 9000.0, "drift": 0.06, "drift_s": 1.5 * 86400}
-    (tmp_path / FILE).write_text(json.dumps(data))
+def write_without_learned(folder, **charge):
+    """Write the file as releases 0.1.0 and 0.2.0 did. Return what it should give, and what was left out."""
+    GaugeFile(folder, "pack").keep(kept := full().rig.kept(), mark(20), closed=True)
+    data = json.loads((folder / FILE).read_bytes())
+    learned = data["kept"].pop("learned")
+    data["kept"]["charge"] |= charge
+    (folder / FILE).write_text(json.dumps(data))
+    return kept, learned
+
+
+def test_the_file_of_release_0_1_0_opens_with_its_drift(tmp_path):
+    kept, _ = write_without_learned(tmp_path, cycle=-0.2, cycle_s=9000.0, drift=0.06, drift_s=1.5 * 86400)
     loaded = GaugeFile(tmp_path, "pack").load().kept
     assert loaded.charge == kept.charge and loaded.learned.drift_per_day == pytest.approx(0.03)
 
 
-def test_the_charge_outlives_the_loss_of_what_was_learned(tmp_path):
-    GaugeFile(tmp_path, "pack").keep(full().rig.kept(), mark(20), closed=True)
-    (tmp_path / LEARNED_FILE).write_text("{")
+def test_the_two_files_of_release_0_2_0_open_whole_and_become_one(tmp_path):
+    kept, learned = write_without_learned(tmp_path)
+    (tmp_path / "gauge-learned.json").write_text(json.dumps({"version": 1, "battery": "pack", "learned": learned}))
+    file = GaugeFile(tmp_path, "pack")
+    assert kept.learned.covariance and file.load().kept == kept
+    file.keep(kept, mark(30))
+    assert file.load().kept == kept and [path.name for path in tmp_path.iterdir()] == [FILE]
+
+
+@pytest.mark.parametrize("text", ["{", '{"battery": "pack", "learned": {"offset_v": "x"}}'])
+def test_the_charge_outlives_the_loss_of_what_release_0_2_0_learned(tmp_path, text):
+    write_without_learned(tmp_path)
+    (tmp_path / "gauge-learned.json").write_text(text)
     bench = Bench(MPPT, GaugeFile(tmp_path, "pack").load(), mark(140))
     assert bench.run(charger(13.35, 1)) == pytest.approx(0.964, abs=0.002) and bench.best > 0.97
 
