@@ -1,12 +1,12 @@
 """Rows of numbers from a CSV file, as loggers and spreadsheets write them."""
 
 import csv
-import math
 import re
 from collections.abc import Iterator
 from itertools import islice
 from typing import TextIO
 
+from sunfed import numerals
 from sunfed.errors import InputError
 
 DELIMITERS = ";\t, |"  # a comma may be a decimal mark, so the first two win a tie
@@ -14,9 +14,7 @@ HEAD_LINES = 100  # that may pass before the first row of numbers
 MAX_LINE_CHARS = 1 << 24
 FLOAT32_MAX = 3.4e38
 
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _REMARK = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?]|#+[,;\t])")  # a spreadsheet's errors start alike
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
 def read_rows(file: TextIO, width: int) -> Iterator[tuple[int, list[float] | str]]:
@@ -34,7 +32,7 @@ def _lines(file: TextIO, first: int = 1) -> Iterator[tuple[int, str]]:
         if "\0" in line or len(line) == MAX_LINE_CHARS:
             raise InputError(f"line {number} is not a row of text. Save the table as CSV in UTF-8")
         if number >= first and not _REMARK.match(line):
-            yield number, line.replace("\N{MINUS SIGN}", "-").rstrip()
+            yield number, line.rstrip()
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -52,7 +50,7 @@ def _layout(file: TextIO, width: int) -> tuple[str, int]:
     nearest = None
     for number, line in islice(_lines(file), HEAD_LINES):
         splits = {delimiter: _cells(line, delimiter) for delimiter in DELIMITERS}
-        numbers = {it: sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) for it, cells in splits.items()}
+        numbers = {it: sum(bool(numerals.possible_marks(cell)) for cell in cells) for it, cells in splits.items()}
         delimiter = max(numbers, key=lambda it: (numbers[it] == width, numbers[it]))
         cells = splits[delimiter]
         numbered = width > 3 and cells in ([str(at + start) for at in range(width)] for start in (0, 1))  # by pandas
@@ -69,10 +67,10 @@ def _has_decimal_commas(file: TextIO, delimiter: str, first: int) -> bool:
     doubtful = None
     for number, line in _lines(file, first):
         for cell in _cells(line, delimiter) if "," in line else ():
-            if _THOUSANDS.fullmatch(cell):
+            if numerals.possible_marks(cell) == ",":
+                if numerals.possible_marks(cell, thousands=True) == ",":
+                    return True
                 doubtful = doubtful or f"line {number} has {cell!r}"
-            elif "," in cell and _NUMBER.fullmatch(cell):
-                return True
     if doubtful:
         raise InputError(f"{doubtful}, where the comma may mark decimals or thousands. Write 1.234 or 1234")
     return False
@@ -83,10 +81,10 @@ def _values(cells: list[str], width: int, decimal_comma: bool) -> list[float] | 
         remedy = "Leave out columns such as time and label" if len(cells) > width else "Fill in the missing ones"
         return f"it has {len(cells)} values, and the model takes {width}. {remedy}"
     values = []
-    mark, stranger = ",." if decimal_comma else ".,"
+    mark = "," if decimal_comma else "."
     for column, cell in enumerate(cells, 1):
-        value = float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) and stranger not in cell else math.inf
-        if abs(value) > FLOAT32_MAX:
+        value = numerals.parse(cell, mark)
+        if value is None or abs(value) > FLOAT32_MAX:
             return f"column {column} is {cell[:40]!r}. Write a plain number, such as -1234{mark}5"
         values.append(value)
     return values

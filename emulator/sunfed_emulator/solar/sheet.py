@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple, TextIO
 
+from sunfed import numerals
 from sunfed.errors import InputError
 from sunfed_emulator.solar.stamps import parse_date, split_serial, split_stamp
 from sunfed_emulator.solar.values import is_number
@@ -37,8 +38,8 @@ class Sheet(NamedTuple):
             for index, cell in enumerate(row):
                 if re.match(label, cell.strip(), re.I):
                     for text in (cell.partition(":")[2], *row[index + 1 : index + 2], *below[index : index + 1]):
-                        if re.fullmatch(r"\s*[-+]?\d+([.,]\d+)?\s*", text):
-                            return float(text.replace(",", "."))
+                        if marks := numerals.possible_marks(text.strip()):
+                            return numerals.parse(text.strip(), marks[0])
         return None
 
 

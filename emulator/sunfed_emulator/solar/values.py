@@ -1,22 +1,19 @@
 """Numbers with either decimal mark. The mark is settled for a whole column, never cell by cell."""
 
 import math
-import re
 from collections.abc import Sequence
 
 import numpy as np
 
+from sunfed import numerals
 from sunfed.errors import InputError
 
 _MISSING = {"", "-", "--", "---", "?", "na", "n/a", "nan", "none", "null", "unavailable", "unknown"}
 _MISSING_CODES = (-999, -999.9, -9900, -9999, -9999.9, -99999)
-_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?", re.I)
-_GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+([^\d{mark}]\d*)?") for mark in ".,"}
-_PLAIN = str.maketrans("\u2212", "-", " '\u00a0\u202f\t")
 
 
 def is_number(text: str) -> bool:
-    return bool(_NUMBER.fullmatch(text.translate(_PLAIN)))
+    return bool(numerals.possible_marks(text, thousands=True))
 
 
 def parse_column(cells: list[str], lines: Sequence[int], delimiter: str, decimal: str | None) -> np.ndarray:
@@ -24,39 +21,36 @@ def parse_column(cells: list[str], lines: Sequence[int], delimiter: str, decimal
     decimal = decimal or _decimal_mark(cells, lines, delimiter)
     values = np.empty(len(cells))
     for index, cell in enumerate(cells):
-        try:
-            values[index] = float(cell) if decimal == "." and cell else _spelled(cell, decimal)
-        except ValueError:
-            try:
-                values[index] = _spelled(cell, decimal)
-            except ValueError as error:
-                raise InputError(
-                    f"line {lines[index]}: {cell[:40]!r} is not a number with the decimal mark {decimal!r}. "
-                    "Correct it, leave the cell empty, or set solar.decimal."
-                ) from error
+        if (value := _value(cell, decimal)) is None:
+            raise InputError(
+                f"line {lines[index]}: {cell[:40]!r} is not a number with the decimal mark {decimal!r}. "
+                "Correct it, leave the cell empty, or set solar.decimal."
+            )
+        values[index] = value
     values[np.isin(values, _MISSING_CODES)] = np.nan
     return values
 
 
-def _spelled(cell: str, decimal: str) -> float:
-    text, grouping = cell.translate(_PLAIN), "," if decimal == "." else "."
-    if text.lower() in _MISSING or text.startswith("#"):  # a spreadsheet's errors start with #
+def _value(cell: str, decimal: str) -> float | None:
+    try:
+        if decimal == "." or "." not in cell:
+            return float(cell)  # most cells, and much faster
+    except ValueError:
+        pass
+    text = cell.strip().lower().replace("\N{MINUS SIGN}", "-")
+    if text in _MISSING or text.startswith("#"):  # a spreadsheet's errors start with #
         return math.nan
-    if grouping in text and not _GROUPED[grouping].fullmatch(text):
-        raise ValueError(text)
-    return float(text.replace(grouping, "").replace(",", "."))
+    return numerals.parse(text, decimal, thousands=True)
 
 
 def _decimal_mark(cells: list[str], lines: Sequence[int], delimiter: str) -> str:
     doubt = None
     for index, cell in enumerate(cells):
-        if ("." in cell or "," in cell) and is_number(cell):
-            text = cell.translate(_PLAIN)
-            last = max(".,", key=text.rfind)
-            if text.count(last) > 1:
-                return "," if last == "." else "."
-            if not _GROUPED[last].fullmatch(text) or (last == "." and delimiter != ";"):
-                return last
+        if ("." in cell or "," in cell) and (marks := numerals.possible_marks(cell, thousands=True)):
+            if len(marks) == 1:
+                return marks
+            if "." in cell and delimiter != ";":  # those who group by points part their columns by semicolons
+                return "."
             doubt = index if doubt is None else doubt
     if doubt is not None:
         raise InputError(
