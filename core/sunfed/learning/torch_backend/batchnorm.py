@@ -1,5 +1,6 @@
-"""BatchNorm with frozen statistics is a scale and a shift, which the convolution before it can apply while training."""
+"""BatchNorm with frozen statistics is a scale and a shift, which the convolution before it can apply."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -19,8 +20,9 @@ class Pair(NamedTuple):
     outputs: int  # values for one sample
 
 
+@torch.enable_grad()
 def pairs(network: Network) -> list[Pair]:
-    """Find each convolution that feeds one BatchNorm and nothing else, by the graph of one forward pass."""
+    """Find each convolution whose output goes to one BatchNorm and nowhere else, by the graph of one forward pass."""
     calls: list[tuple[nn.Module, object, int]] = []  # a convolution's output node, or a BatchNorm's input node
 
     def note(layer: nn.Module, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
@@ -55,7 +57,7 @@ def folded(network: Network, mode: Mode, batch: int) -> Iterator[None]:
     ]
     for conv, norm in chosen:
         vars(conv)["forward"] = _convolution(conv, norm, getattr(torch, mode.precision))
-        vars(norm)["forward"] = lambda inputs: inputs
+        _bypass(norm)
     try:
         yield
     finally:
@@ -63,16 +65,31 @@ def folded(network: Network, mode: Mode, batch: int) -> Iterator[None]:
             del vars(conv)["forward"], vars(norm)["forward"]
 
 
-def _convolution(conv: nn.Conv2d, norm: nn.BatchNorm2d, dtype: torch.dtype) -> Callable[[torch.Tensor], torch.Tensor]:
-    def fold() -> tuple[torch.Tensor, torch.Tensor]:
-        scale = norm.weight * torch.rsqrt(norm.get_buffer("running_var") + norm.eps)
-        offset = norm.get_buffer("running_mean") - (0 if conv.bias is None else conv.bias)
-        return (conv.weight * scale.view(-1, 1, 1, 1)).to(dtype), (norm.bias - offset * scale).to(dtype)
+def folded_copy(network: Network) -> Network:
+    """Return a copy in eval mode, in which each convolution does the work of its BatchNorm for good."""
+    network = copy.deepcopy(network).eval()
+    for conv, norm, _ in pairs(network):
+        conv.weight, conv.bias = map(nn.Parameter, _fold(conv, norm, conv.weight.dtype))
+        _bypass(norm)
+    return network
 
-    fixed = None if conv.weight.requires_grad or norm.weight.requires_grad else fold()
+
+def _bypass(norm: nn.BatchNorm2d) -> None:
+    vars(norm)["forward"] = lambda inputs: inputs
+
+
+def _fold(conv: nn.Conv2d, norm: nn.BatchNorm2d, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the weight and bias of the one convolution that does the work of both."""
+    scale = norm.weight * torch.rsqrt(norm.get_buffer("running_var") + norm.eps)
+    offset = norm.get_buffer("running_mean") - (0 if conv.bias is None else conv.bias)
+    return (conv.weight * scale.view(-1, 1, 1, 1)).to(dtype), (norm.bias - offset * scale).to(dtype)
+
+
+def _convolution(conv: nn.Conv2d, norm: nn.BatchNorm2d, dtype: torch.dtype) -> Callable[[torch.Tensor], torch.Tensor]:
+    fixed = None if conv.weight.requires_grad or norm.weight.requires_grad else _fold(conv, norm, dtype)
 
     def forward(inputs: torch.Tensor) -> torch.Tensor:
-        weight, bias = fixed or fold()
+        weight, bias = fixed or _fold(conv, norm, dtype)
         return functional.conv2d(inputs, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
 
     return forward
