@@ -19,7 +19,8 @@ from pydantic import ValidationError
 from sunfed.config.task import ComputeSettings
 from sunfed.data.dataset import Dataset
 from sunfed.data.tasks import MLP
-from sunfed.errors import InputError, PeerError
+from sunfed.errors import InputError
+from sunfed.learning.batches import Loader, require_shape
 from sunfed.protocol.jobs import ModelCard
 from sunfed.records import Record, digest_of
 from sunfed.runtime import perceptron
@@ -79,11 +80,7 @@ class Extractor:
 
                 runtimes = Runtimes(card, backbone, self.engine, self.settings, self.folder)
                 ready = Backbone(TORCH, runtimes.input_spec, runtimes.open(TORCH))
-            if inputs.shape[1:] != ready.input_spec.shape:
-                raise InputError(
-                    f"task.data: samples here have the shape {inputs.shape[1:]}, and the fleet's model takes "
-                    f"{ready.input_spec.shape}. Give every machine the same version of the task"
-                )
+            require_shape(inputs.shape[1:], ready.input_spec.shape)
             features = ready.forward(inputs)
             # One such row would spoil the whole fleet's statistics.
             if not np.isfinite(features).all():
@@ -201,11 +198,5 @@ def _machine() -> str:
 
 
 def _batches(card: ModelCard, data: Dataset, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    if card.image_px is not None and not len(card.mean) == len(card.std) == 3:
-        raise PeerError(f"an image model needs three means and deviations, not {card.mean} and {card.std}")
     input_spec = InputSpec((3, card.image_px, card.image_px), card.mean, card.std) if card.image_px else InputSpec(())
-    size = TABLE_BATCH if card.architecture == MLP else IMAGE_BATCH
-    for start in range(0, len(rows), size):
-        read, samples = data.read(rows[start : start + size], card.image_px)
-        if len(read):
-            yield read, input_spec.inputs(samples)
+    return Loader(data, card, input_spec.inputs).batches(rows, TABLE_BATCH if card.architecture == MLP else IMAGE_BATCH)
