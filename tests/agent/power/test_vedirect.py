@@ -37,7 +37,7 @@ def through_pty(pty, data, size):
             while unread:  # not through pyserial, whose overhead a quarter of a million bytes would multiply
                 unread -= len(piece := os.read(port.fd, size))
                 blocks += parser.feed(piece)
-    return parser, blocks
+    return blocks
 
 
 def bytewise(data):
@@ -49,10 +49,9 @@ def bytewise(data):
 @pytest.mark.parametrize("name", CAPTURES)
 def test_captures_decode_through_a_pty(pty, name, size):
     expected = json.loads(capture("vedirect/expected.json").read_text())[name]
-    parser, blocks = through_pty(pty, capture(f"vedirect/{name}").read_bytes(), size)
+    blocks = through_pty(pty, capture(f"vedirect/{name}").read_bytes(), size)
     rescued = name == "bluesolar_1.23.dump"  # a stray byte comes before its first block, which this parser keeps
-    assert (len(blocks), parser.bad_blocks) == (expected["valid_blocks"] + rescued, expected["bad_blocks"] - rescued)
-    assert parser.hex_frames == expected["hex_frames"]
+    assert len(blocks) == expected["valid_blocks"] + rescued
     assert (blocks[rescued], blocks[-1]) == (expected["first_valid"], expected["last_valid"])
 
 
@@ -63,7 +62,7 @@ def test_corrupt_captures_lose_only_the_blocks_that_were_hit(pty, name):
     places = range(rng.randrange(200), len(data), 1500)
     for place in places:
         damaged[place] ^= 1 << rng.randrange(8)
-    _, blocks = through_pty(pty, bytes(damaged) + b"\r\nChecksum\t\0" + block(FIELDS), 500)
+    blocks = through_pty(pty, bytes(damaged) + b"\r\nChecksum\t\0" + block(FIELDS), 500)
     assert blocks.pop() == FIELDS
     assert all(fields in good for fields in blocks)
     assert len(blocks) >= len(good) - 2 * len(places)

@@ -68,7 +68,7 @@ def test_it_learns_and_a_pruned_update_fits_its_card(urban, make_job):
     jobs = [make_job(card, RECIPE, epochs=2, prune=ratio) for ratio in (0, 0.3)]
     (whole, _, _), (pruned, kept, _) = mlp.train_many([(job, model, data, np.arange(1000)) for job in jobs])
     assert (mlp.logits(whole, data.inputs[-2000:]).argmax(axis=1) == data.labels[-2000:]).mean() > 0.85
-    assert mlp.features(whole, data.inputs[:3]).shape == (3, card.features)
+    assert whole["head.weight"].shape[1] == card.features
     assert [size.macs for size in card.sizes] == [20 * 64 + 64 * 64 + 64 * 5, 20 * 40 + 40 * 40 + 40 * 5]
     update, _ = make_update(model, pruned, kept, False, {})
     assert sum(change.values.size for change in read_update(update, model)) == card.sizes[1].values

@@ -30,7 +30,6 @@ class Parser:
     """Turns bytes into blocks whose checksum holds. It works on runs of bytes, since the stream never stops."""
 
     def __init__(self) -> None:
-        self.bad_blocks = self.hex_frames = 0
         self._text = b""
         self._in_hex = False
 
@@ -41,7 +40,6 @@ class Parser:
                 run = b":" + run
             elif index:
                 self._in_hex = True
-                self.hex_frames += 1
             self._take(self._after_hex(run) if self._in_hex else run, blocks)
         return blocks
 
@@ -58,8 +56,6 @@ class Parser:
             begin, start = text.find(b"\r\n", start), end + len(_END) + 1
             if sum(text[begin:start]) % 256 == 0 and _FIELDS.fullmatch(text, begin, end):
                 blocks.append(dict(line.split("\t") for line in text[begin + 2 : end].decode().split("\r\n")))
-            else:
-                self.bad_blocks += 1
         self._text = text[start:][-LONGEST_BLOCK:]
 
 

@@ -75,12 +75,8 @@ def create(
     return card, _named(layers) | {CLASSES: pack_names(classes)}
 
 
-def features(model: Tensors, inputs: np.ndarray) -> np.ndarray:
-    return perceptron.activations(perceptron.layers(model), inputs)[-1]
-
-
 def logits(model: Tensors, inputs: np.ndarray) -> np.ndarray:
-    return head.logits(model, features(model, inputs))
+    return head.logits(model, perceptron.activations(perceptron.layers(model), inputs)[-1])
 
 
 def train_many(items: Iterable[Sequence[Any]]) -> list[Outcome]:
@@ -148,7 +144,7 @@ def _padded_batches(job: Train, samples: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _fit(stack: list[_StackedJob]) -> None:
-    """Train lessons of one kind, longest first, so that those still running are always the first few."""
+    """Train jobs of one kind, longest first, so that those still running are always the first few."""
     shapes, width, distill, recipe = stack[0].kind
     inputs, classes = shapes[0][1], shapes[-1][0]
     table = np.concatenate([stacked.table for stacked in stack])
