@@ -27,7 +27,7 @@ from sunfed.storage import state_dir
 from sunfed_coordinator.rounds import machine
 state_dir.RETRY_S = mqtt.FIRST_RETRY_S = machine.JOB_RETRY_S = 0.2
 state_dir.LEAST_FREE_BYTES, state_dir.RECHECK_S = 1e6, 0
-transfer.FIRST_TIMEOUT_S = transfer._Pull.timeout_s = transfer.LAST_TIMEOUT_S = 1
+transfer.FIRST_TIMEOUT_S = transfer.LAST_TIMEOUT_S = 1
 """
 SMALL_DISK_BYTES = 16 << 20
 

@@ -5,32 +5,23 @@ import shutil
 
 from sunfed.protocol.history import Contribution, Round
 from sunfed_coordinator.saved_model import load_state
+from support import power_cuts
 from support.fleet_processes import Processes, needs_mosquitto
 
 pytestmark = needs_mosquitto
 
 # Small chunks give the tiny model a middle to be cut in, and short waits keep the test short.
 QUICK = """
-import sunfed.protocol.messages; sunfed.protocol.messages.CHUNK_BYTES = 4096
-import sunfed.service.mqtt, sunfed.protocol.transfer, sunfed.service.host
-sunfed.service.mqtt.FIRST_RETRY_S = sunfed.service.mqtt.LONGEST_RETRY_S = 0.1
-sunfed.protocol.transfer.FIRST_TIMEOUT_S = sunfed.protocol.transfer._Pull.timeout_s = 0.5
-"""
-# The first time that `method` is called and `when` holds, the power fails.
-CUT = """
-import os, pathlib, signal, {module}
-def cut(self, *args, real={module}.{method}, mark=pathlib.Path({mark!r})):
-    if not mark.exists() and ({when}):
-        mark.touch()
-        os.killpg(0, signal.SIGKILL)
-    return real(self, *args)
-{module}.{method} = cut
+from unittest.mock import patch  # which refuses a name that no longer exists
+patch("sunfed.protocol.messages.CHUNK_BYTES", 4096).start()
+patch("sunfed.protocol.transfer.FIRST_TIMEOUT_S", 0.5).start()
+patch.multiple("sunfed.service.mqtt", FIRST_RETRY_S=0.1, LONGEST_RETRY_S=0.1).start()
 """
 CUTS = {
-    "node-0": ("sunfed.storage.partial_blobs", "DiskInbox.append", "self.size_bytes(*args[:2]) >= 8192"),
-    "node-1": ("sunfed.entrypoints.worker", "_Parent.step", "args[0] > 0.3"),
-    "node-2": ("sunfed.service.loop", "Service._send", "type(args[1]).__name__ == 'Chunk' and args[1].offset >= 8192"),
-    "coordinator": ("sunfed.service.loop", "Service._take_in", "len(self.store.load('@coordinator', 'pending/')) >= 2"),
+    "node-0": power_cuts.while_downloading,
+    "node-1": power_cuts.while_training,
+    "node-2": power_cuts.while_uploading,
+    "coordinator": power_cuts.while_gathering,
 }
 TASK = {"name": "digits"}
 NODES = [f"node-{index}" for index in range(5)]
@@ -54,12 +45,7 @@ def test_cuts_while_downloading_training_uploading_and_gathering_leave_the_same_
         unbroken = trial(fleet, lambda: None)
 
     with Processes(tmp_path_factory.mktemp("broken")) as fleet:
-        for name, (module, method, when) in CUTS.items():
-            fleet.preludes[name] = CUT.format(
-                module=module, method=method, when=when, mark=f"{fleet.folder}/{name}.cut"
-            )
-        in_worker = fleet.preludes["node-1"] + "sunfed.entrypoints.worker.main()"
-        fleet.preludes["node-1"] = f"import sunfed.ipc.worker as w; w.COMMAND = (w.sys.executable, '-c', {in_worker!r})"
+        fleet.preludes = {name: power_cuts.prelude(cut, fleet.folder / f"{name}.cut") for name, cut in CUTS.items()}
         restarted = []
 
         def restart():

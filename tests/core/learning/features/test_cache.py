@@ -14,7 +14,7 @@ def read_all(root, rows=ROWS):
     """Return the features as a new process gets them, and how many it had to compute."""
     source = FeatureSource(lambda rows: [(rows, FEATURES[rows].astype("f"))], FeatureCache(root, "g", 2, 1e6))
     found = np.full((len(rows), 2), np.nan)
-    for at, features in source.slabs(Samples(rows, KEYS[rows], rows, rows)):
+    for at, features in source.slabs(Samples(rows, KEYS[rows], labels=rows, splits=rows, groups=rows)):
         found[at] = features
     return found.tolist(), source.computed
 

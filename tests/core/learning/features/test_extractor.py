@@ -50,8 +50,7 @@ def test_int8_is_one_function_whatever_a_node_holds_and_however_it_is_batched(
     features(second, it, it.rows[-16:])
     assert first.ready(*it.job).way == second.ready(*it.job).way == way
     found = features(first, it)[1]
-    print("DIS", disagreement(found, it.features))
-    assert 0 < disagreement(found, it.features) < runtimes.TOLERANCE
+    assert 0.001 < disagreement(found, it.features) < most_error
     shuffled = np.random.default_rng(0).permutation(it.rows)[:37]
     np.testing.assert_allclose(features(second, it, shuffled)[1], found[shuffled], atol=1e-5)
 
@@ -114,7 +113,7 @@ def test_a_backbone_that_tracing_gets_wrong_runs_in_torch(extractor, table):
 
     class OwnEngine:
         def load(self, *_):
-            return Network(ByRow(), (6,), 1), type("Feed", (), {"mode": Mode("cpu")})
+            return Network(ByRow(), (6,), 1), type("Loader", (), {"mode": Mode("cpu")})
 
     own, job = extractor(engine=OwnEngine()), (table.card.changed(architecture="own", features=6), "g", dict)
     assert np.array_equal(own.ready(*job).forward(table.inputs), 2 * table.inputs)
