@@ -41,7 +41,7 @@ def check_power(settings: PowerSettings) -> Iterator[Check]:
     if (root / SOCKET).exists():
         yield _check_jtop(settings)
     if settings.source == "battery":
-        yield from _check_rig(settings, board_w)
+        yield from _check_devices(settings, board_w)
 
 
 def _check_jtop(settings: PowerSettings) -> Check:
@@ -55,7 +55,7 @@ def _check_jtop(settings: PowerSettings) -> Check:
     return Check("jtop", True, f"{INPUT_RAIL} is {sample.module_w:.1f} W")
 
 
-def _check_rig(settings: PowerSettings, board_w: float | None) -> Iterator[Check]:
+def _check_devices(settings: PowerSettings, board_w: float | None) -> Iterator[Check]:
     from sunfed_agent.power.devices.port import Port  # it needs termios, which a laptop on mains may lack
 
     samples: dict[str, Sample | None] = {}

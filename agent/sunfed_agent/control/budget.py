@@ -16,7 +16,7 @@ from sunfed_agent.power.sensor import Reading
 
 SAMPLE_S = 600.0  # an idle node looks at its sensor this often
 UNLIMITED_J = 1e15  # finite, so that it can be sent and divided by
-LONGEST_NAP_H = 6  # at night; by day a node wakes every hour to look at the sun
+LONGEST_SUSPEND_H = 6  # at night; by day a node wakes every hour to look at the sun
 
 # Shares of the battery's capacity.
 BLIND_RESERVE = 0.9  # kept while sun and load are unknown
@@ -46,11 +46,11 @@ Rule = Callable[[Reading, Weather, float], Margin]
 class Budget:
     """All that a node decides about energy and time of day."""
 
-    def __init__(self, settings: BudgetSettings, tallies: Iterable[HourTotals]) -> None:
-        self.settings, self.weather = settings, Weather(tallies)
+    def __init__(self, settings: BudgetSettings, history: Iterable[HourTotals]) -> None:
+        self.settings, self.weather = settings, Weather(history)
         self._forecast, self._must_be_awake = Forecast(settings, self.weather), settings.must_be_awake()
         self._own_rule = None if settings.rule in RULES else _load_rule(settings.rule)
-        self._resources: tuple[tuple[float, int] | None, tuple[float, float] | None] = None, None
+        self._day_means: tuple[tuple[float, int] | None, tuple[float, float] | None] = None, None
 
     def remember(self, readings: Iterable[tuple[float, Reading]]) -> None:
         """Take in readings from before the first start."""
@@ -103,7 +103,7 @@ class Budget:
             return f"the meter shows {_wh(overspent_j)} Wh more than planned, with {_wh(left_j)} Wh to spare"
         return ""
 
-    def nap(self, reading: Reading, now_s: float) -> SuspendPlan | None:
+    def plan_suspend(self, reading: Reading, now_s: float) -> SuspendPlan | None:
         """Say whether to suspend now, and for how long. A node sleeps as late as it can and still survive."""
         hour, capacity_j, suspend_w = int(now_s // HOUR_S), reading.capacity_j, self.settings.suspend_w
         if self._must_be_awake[hour % 24] or reading.mains or reading.stored_j is None or capacity_j is None:
@@ -120,7 +120,7 @@ class Budget:
                 needed_j = self._forecast.survival_j(climate, now_s, capacity_j)
         if likely_j >= needed_j or is_throttled(reading.solar_w, reading.load_w):  # then sleep would store nothing
             return None
-        duration_s = self._nap_s(now_s, climate.night if climate else [False] * 24)
+        duration_s = self._suspend_s(now_s, climate.night if climate else [False] * 24)
         # A shorter sleep would save little, and would pass for time awake in the history.
         if duration_s <= LONGEST_GAP_S:
             return None
@@ -151,22 +151,22 @@ class Budget:
 
     def _day_means_w(self, now_s: float) -> tuple[float, float] | None:
         """P_solar and P_sys of the paper's rule."""
-        if (key := (now_s // HOUR_S, len(self.weather.hours))) != self._resources[0]:
+        if (key := (now_s // HOUR_S, len(self.weather.hours))) != self._day_means[0]:
             means_w = self.weather.day_means_w(now_s)
             if means_w and self.settings.threshold_load == "base" and (climate := self._forecast.climate(now_s)):
                 means_w = means_w[0], sum(climate.load_w) / 24
-            self._resources = key, means_w
-        return self._resources[1]
+            self._day_means = key, means_w
+        return self._day_means[1]
 
-    def _nap_s(self, now_s: float, night: list[bool]) -> float:
+    def _suspend_s(self, now_s: float, night: list[bool]) -> float:
         """An hour, or on through the night; but never into an hour in which the node must be awake."""
         hour = int(now_s // HOUR_S)
-        for ahead in range(hour + 1, hour + LONGEST_NAP_H):
+        for ahead in range(hour + 1, hour + LONGEST_SUSPEND_H):
             if self._must_be_awake[ahead % 24]:
                 return ahead * HOUR_S - now_s
             if not (night[ahead % 24] and night[hour % 24]):
                 return max(HOUR_S, ahead * HOUR_S - now_s)
-        return (hour + LONGEST_NAP_H) * HOUR_S - now_s
+        return (hour + LONGEST_SUSPEND_H) * HOUR_S - now_s
 
 
 def _above_threshold(stored_j: float, capacity_j: float, solar_w: float, load_w: float) -> Margin:

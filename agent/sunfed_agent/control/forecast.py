@@ -16,8 +16,8 @@ from sunfed_agent.control.weather import DAYLIGHT_W, Weather
 EFFICIENCY = 0.95  # of charging, and again of discharging; typical of LiFePO4 behind a converter
 HISTORY_DAYS = 14
 # For each coming day: the share of the usual day's sun to count on, and how much of the last day's departure from
-# the usual lingers. One very dull day is likely enough; three in a row are not. Estimating these from a fortnight of
-# the node's own weather did worse than fixing them.
+# the usual lingers. One very dull day is likely enough; three in a row are not. They are fixed, since a fortnight of
+# a node's own weather is too little to estimate them.
 DULL_DAYS = ((0.47, 0.25), (0.65, 0.1), (0.8, 0.05))
 # The rest of today is taken to be this share of what the last hours suggest.
 TODAY_TRUST, TODAY_HOURS, BRIGHTEST = 0.8, 2, 1.5
@@ -27,7 +27,7 @@ ENOUGH_TODAY, ENOUGH_LAST_DAY = 0.04, 0.2
 # the panel gives no warning. The lower bound covers a gauge that reads ten points high.
 SUNLESS_S, LEAST_FLOOR, MOST_FLOOR = 66 * HOUR_S, 0.12, 0.25
 # A frozen battery takes no charge while the cold lasts. As its mean warmth falls from mild to bitter, the node keeps
-# enough to sleep through up to four more days. Three left blackouts on the tuning sites; each costs time awake.
+# enough to sleep through up to four more days. Fewer risks blackouts, and each one more costs time awake.
 MILD_C, BITTER_C, FROST_S, MOST_FROST_FLOOR = 5.0, 0.0, 4 * DAY_S, 0.75
 WARMTH_MEMORY_H = 24
 

@@ -1,4 +1,4 @@
-"""A node's memory of its own sun and load, in hours of its own clock."""
+"""A node's record of its own sun and load, in hours of its own clock."""
 
 import cmath
 import math
@@ -38,7 +38,7 @@ def is_throttled(solar_w: float | None, load_w: float | None) -> bool:
 
 
 class Weather:
-    def __init__(self, tallies: Iterable[HourTotals]) -> None:
+    def __init__(self, history: Iterable[HourTotals]) -> None:
         self.hours: dict[int, HourTotals] = {}
         self.sun_w: dict[int, float] = {}  # for each of those hours, the sun that a battery with room could have used
         self.warmth_c: float | None = None  # of the latest reading
@@ -46,8 +46,8 @@ class Weather:
         self._noon = -math.inf, DAY_S / 2  # when it was worked out, and its value
         self._hour = 0
         self._begin_hour()
-        for tally in sorted(tallies, key=lambda tally: tally.hour):
-            self._keep(tally)
+        for totals in sorted(history, key=lambda it: it.hour):
+            self._keep(totals)
 
     def add(self, reading: Reading, now_s: float, learning: bool = False) -> list[HourTotals]:
         """Take in a reading, and return the hours that it completes."""
@@ -87,8 +87,8 @@ class Weather:
     def day_means_w(self, now_s: float) -> tuple[float, float] | None:
         """Mean solar and load power over the last 24 whole hours. Unseen time counts as dark, but not as idle."""
         solar_j = load_j = seen_s = 0.0
-        for tally in self._recent(now_s, 24):
-            solar_j, load_j, seen_s = solar_j + tally.solar_j, load_j + tally.load_j, seen_s + tally.seen_s
+        for totals in self._recent(now_s, 24):
+            solar_j, load_j, seen_s = solar_j + totals.solar_j, load_j + totals.load_j, seen_s + totals.seen_s
         return (solar_j / DAY_S, load_j / seen_s) if seen_s else None
 
     def base_load_w(self, now_s: float) -> list[float] | None:
@@ -97,18 +97,18 @@ class Weather:
         It is measured while the node is idle, since the planned draw of learning may be wrong. A node that never
         was idle counts its whole load, which errs on the safe side.
         """
-        tallies = list(self._recent(now_s, KEPT_HOURS))
-        if not tallies:
+        history = list(self._recent(now_s, KEPT_HOURS))
+        if not history:
             return None
         idle_w: list[list[float]] = [[] for _ in range(24)]
-        for tally in tallies:
-            if tally.idle_s >= IDLE_ENOUGH_S:
-                idle_w[tally.hour % 24].append(tally.idle_j / tally.idle_s)
+        for totals in history:
+            if totals.idle_s >= IDLE_ENOUGH_S:
+                idle_w[totals.hour % 24].append(totals.idle_j / totals.idle_s)
         known_w = {hour: max(sum(seen) / len(seen), seen[-1]) for hour, seen in enumerate(idle_w) if seen}
         if known_w:
             usual_w = sum(known_w.values()) / len(known_w)
         else:
-            usual_w = sum(tally.load_j for tally in tallies) / sum(tally.seen_s for tally in tallies)
+            usual_w = sum(totals.load_j for totals in history) / sum(totals.seen_s for totals in history)
         return [known_w.get(hour, usual_w) for hour in range(24)]
 
     def noon_s(self, now_s: float) -> float:
@@ -117,9 +117,9 @@ class Weather:
         The peak of power would not do, since a controller throttles the afternoon once the battery is full.
         """
         seen_s, lit_s = [0.0] * 24, [0.0] * 24
-        for tally in self._recent(now_s, 7 * 24):
-            seen_s[tally.hour % 24] += tally.seen_s
-            lit_s[tally.hour % 24] += tally.lit_s
+        for totals in self._recent(now_s, 7 * 24):
+            seen_s[totals.hour % 24] += totals.seen_s
+            lit_s[totals.hour % 24] += totals.lit_s
         hours = [hour for hour in range(24) if seen_s[hour]]
         daylight = sum(cmath.rect(lit_s[hour] / seen_s[hour], math.tau * (hour + 0.5) / 24) for hour in hours)
         if len(hours) < 20 or abs(daylight) < 1:  # too little history, or polar day or night: trust the clock
@@ -137,7 +137,7 @@ class Weather:
     def _close(self) -> list[HourTotals]:
         if not self._seen_s:
             return []
-        tally = HourTotals(
+        totals = HourTotals(
             hour=self._hour,
             seen_s=self._seen_s,
             lit_s=self._lit_s,
@@ -149,27 +149,27 @@ class Weather:
             stalled=self._stalled,
         )
         self._begin_hour()
-        self._keep(tally)
-        return [tally]
+        self._keep(totals)
+        return [totals]
 
-    def _keep(self, tally: HourTotals) -> None:
-        self.hours[tally.hour] = tally
-        before = self.hours.get(tally.hour - 1)
-        frozen = tally.stalled and before and before.stalled  # in a single hour, sun and load may match by chance
-        self.sun_w[tally.hour] = 0.0 if frozen else self._unthrottled_w(tally)
+    def _keep(self, totals: HourTotals) -> None:
+        self.hours[totals.hour] = totals
+        before = self.hours.get(totals.hour - 1)
+        frozen = totals.stalled and before and before.stalled  # in a single hour, sun and load may match by chance
+        self.sun_w[totals.hour] = 0.0 if frozen else self._unthrottled_w(totals)
         while len(self.hours) > KEPT_HOURS:
             oldest = next(iter(self.hours))
             del self.hours[oldest], self.sun_w[oldest]
 
-    def _unthrottled_w(self, tally: HourTotals) -> float:
+    def _unthrottled_w(self, totals: HourTotals) -> float:
         """A full battery hides the sun. Take the morning's last hour in which the sun stood no higher than now."""
-        solar_w, now_s = tally.solar_j / tally.seen_s, tally.hour * HOUR_S
-        if not tally.full or solar_w <= DAYLIGHT_W:
+        solar_w, now_s = totals.solar_j / totals.seen_s, totals.hour * HOUR_S
+        if not totals.full or solar_w <= DAYLIGHT_W:
             return solar_w
         if now_s - self._noon[0] > DAY_S:
             self._noon = now_s, self.noon_s(now_s)
-        past_noon_h = (tally.hour + 0.5 - self._noon[1] / HOUR_S + 12) % 24 - 12
-        mirror = tally.hour - max(1, round(2 * past_noon_h))
+        past_noon_h = (totals.hour + 0.5 - self._noon[1] / HOUR_S + 12) % 24 - 12
+        mirror = totals.hour - max(1, round(2 * past_noon_h))
         for earlier in map(self.hours.get, range(mirror, mirror - 8, -1)):
             if earlier and not earlier.full:
                 return max(solar_w, earlier.solar_j / earlier.seen_s)

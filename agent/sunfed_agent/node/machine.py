@@ -223,7 +223,9 @@ class Node(Timed):
     def _advance(self) -> None:
         if self.running.job:
             return self._supervise()
-        if self._now_s >= self._awake_at_s and (nap := self.resources.budget.nap(self.resources.reading, self._now_s)):
+        if self._now_s >= self._awake_at_s and (
+            nap := self.resources.budget.plan_suspend(self.resources.reading, self._now_s)
+        ):
             self._awake_at_s = self._now_s + nap.duration_s
             self.running.meter.mark(None, self._now_s)  # sleep must not pass for the idle load
             self._out += [Log(Slept(duration_s=nap.duration_s, reason=nap.reason)), Suspend(*nap)]

@@ -1,4 +1,4 @@
-"""The sensor of a real rig: a thread polls its devices, feeds the gauge and saves it."""
+"""The sensor of a real battery: a thread polls its devices, feeds the gauge and saves it."""
 
 import logging
 import threading
@@ -25,30 +25,30 @@ class Battery(Sensor):
     def __init__(self, settings: PowerSettings, state_dir: Path, suspend_w: float | None = None) -> None:
         pack, self._poll_s = settings.battery(), settings.poll_s
         self._ports = {role: Port(device, STALE_POLLS * self._poll_s) for role, device in settings.devices().items()}
-        self._memory = GaugeFile(state_dir, f"{pack.capacity_wh:g} Wh of {pack.cells} {settings.chemistry} cells")
-        saved = self._memory.load()
+        self._file = GaugeFile(state_dir, f"{pack.capacity_wh:g} Wh of {pack.cells} {settings.chemistry} cells")
+        saved = self._file.load()
         self._clock = Clock(saved.mark if saved else None)
         self._stale_s = max(port.stale_s for port in self._ports.values())
-        self._rig = BatteryTracker(settings, self._stale_s, self._clock.mark(), saved, suspend_w)
+        self._tracker = BatteryTracker(settings, self._stale_s, self._clock.mark(), saved, suspend_w)
         self._board = Board(settings)
         self._last = self._clock.now_s(), time.monotonic(), self._board.state().energy_j
         self._problems: dict[str, str] = {}
-        self._news = threading.Condition()  # guards the rig and the problems
+        self._updated = threading.Condition()  # guards the tracker and the problems
         self._wake, self._closed = threading.Event(), False
         self._thread = threading.Thread(target=self._run, name="battery", daemon=True)
         self._thread.start()
 
     def read(self, now_s: float) -> Reading:
         board = self._board.state()
-        with self._news:
-            reading, lost = self._rig.read(self._clock.now_s()), self._problems.get(self._rig.role, "")
+        with self._updated:
+            reading, lost = self._tracker.read(self._clock.now_s()), self._problems.get(self._tracker.role, "")
         return reading._replace(hold=lost or reading.hold or board.hold, board_j=board.energy_j)
 
     def catch_up(self) -> None:
         self._wake.set()
-        with self._news:
+        with self._updated:
             timeout_s = self._stale_s * CATCH_UP_POLLS / STALE_POLLS
-            self._news.wait_for(lambda: self._rig.is_current(self._clock.now_s()), timeout_s)
+            self._updated.wait_for(lambda: self._tracker.is_current(self._clock.now_s()), timeout_s)
 
     def note_job(self, extra_w: float) -> None:
         self._board.set_working(extra_w > 0)
@@ -84,16 +84,20 @@ class Battery(Sensor):
         metered = energy_j is not None and then_j is not None and awake_s > then_awake_s
         board_w = ((energy_j or 0) - (then_j or 0)) / (awake_s - then_awake_s) if metered else board.power_w
         slept_s = now_s - then_s - (awake_s - then_awake_s)
-        with self._news:
+        with self._updated:
             if now_s - asked_s <= self._stale_s:  # else a suspend came between, and the samples are old
-                self._rig.observe(now_s, samples, board_w, slept_s if slept_s > 1 else 0.0)
+                self._tracker.observe(now_s, samples, board_w, slept_s if slept_s > 1 else 0.0)
             for role, port in self._ports.items():
-                unusable = self._rig.problem if role == self._rig.role and not self._rig.is_current(now_s) else ""
+                unusable = (
+                    self._tracker.problem if role == self._tracker.role and not self._tracker.is_current(now_s) else ""
+                )
                 self._report(role, unusable if samples[role] else port.problem, "" if samples[role] else port.remedy)
-            waiting = not self._rig.is_current(now_s) and now_s - self._ports[self._rig.role].opened_s < self._poll_s
-            self._news.notify_all()
+            waiting = (
+                not self._tracker.is_current(now_s) and now_s - self._ports[self._tracker.role].opened_s < self._poll_s
+            )
+            self._updated.notify_all()
         self._save(closed=False)
-        return self._poll_s / 4 if waiting and not self._ports[self._rig.role].failed else self._poll_s
+        return self._poll_s / 4 if waiting and not self._ports[self._tracker.role].failed else self._poll_s
 
     def _report(self, role: str, problem: str, remedy: str) -> None:
         if problem and not self._problems.get(role):
@@ -103,5 +107,7 @@ class Battery(Sensor):
         self._problems[role] = problem
 
     def _save(self, closed: bool) -> None:
-        if kept := self._rig.kept():  # only this thread changes what is kept, so the disk is not waited for under lock
-            self._memory.keep(kept, self._clock.mark(), closed)
+        if (
+            kept := self._tracker.kept()
+        ):  # only this thread changes what is kept, so the disk is not waited for under lock
+            self._file.keep(kept, self._clock.mark(), closed)

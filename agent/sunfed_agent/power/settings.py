@@ -84,7 +84,7 @@ class PowerSettings(Record):
         return volts
 
     @model_validator(mode="after")
-    def _describes_one_rig(self) -> "PowerSettings":
+    def _is_consistent(self) -> "PowerSettings":
         devices = self.devices()
         if self.simulated_sun_wh is not None and self.source != "mains":
             raise ValueError('power.simulated_sun_wh needs source = "mains". Remove it')

@@ -51,7 +51,7 @@ class Model:
             ) from error
         if self.metadata.int8 and saturates():
             self._session = Session(os.fspath(path), threads, signed=True)
-        self._intake = InputSpec(self.metadata.shape, self.metadata.mean, self.metadata.std)
+        self._input_spec = InputSpec(self.metadata.shape, self.metadata.mean, self.metadata.std)
 
     def predict(self, *inputs: Any) -> list[Prediction]:
         """Classify files, folders, files' bytes or arrays. Raises InputError if any cannot be read."""
@@ -59,4 +59,4 @@ class Model:
 
     def stream(self, inputs: Iterable[Any]) -> Iterator[Prediction]:
         """Classify any number of inputs in constant memory. One that cannot be read has `error` set."""
-        return self._intake.classify(inputs, self._session, self.metadata.labels)
+        return self._input_spec.classify(inputs, self._session, self.metadata.labels)

@@ -62,7 +62,7 @@ def simulate(supply: Supply, settings: BudgetSettings, train_w: float, days: int
                 reading = supply.read(now_s)
                 budget.observe(reading, now_s, supply.work_w)
                 supply.work_w = 0.0
-                if nap := budget.nap(reading, now_s):
+                if nap := budget.plan_suspend(reading, now_s):
                     supply.suspend(nap.duration_s)
                 elif supply.learning_j < goal_j:
                     energy_j, threshold_j, _, _ = budget.margin(reading, now_s)

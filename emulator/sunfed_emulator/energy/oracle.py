@@ -10,7 +10,7 @@ import numpy as np
 from scipy import optimize, sparse
 
 from sunfed.units import DAY_S, HOUR_S, WH_J
-from sunfed_agent.control.budget import LONGEST_NAP_H
+from sunfed_agent.control.budget import LONGEST_SUSPEND_H
 from sunfed_emulator.hardware.supply import Supply
 
 # The worth of a watt-hour spent on staying powered, on being awake and on training. Storing it loses far less than
@@ -29,7 +29,7 @@ class Best(NamedTuple):
 def best(supply: Supply, train_w: float, duration_s: float) -> Best:
     """Plan `duration_s` from the supply's present charge, without changing it."""
     battery, base_w = supply.battery, supply.base_load_w
-    asleep_w = min(base_w, supply.suspend_w + supply.fleet.wake_j / (LONGEST_NAP_H * HOUR_S))
+    asleep_w = min(base_w, supply.suspend_w + supply.fleet.wake_j / (LONGEST_SUSPEND_H * HOUR_S))
     loads_w = np.array([asleep_w, base_w - asleep_w, train_w])
     stored_wh, seconds = battery.stored_j / WH_J, np.zeros(3)
     for from_s in np.arange(0, duration_s, PLAN_S):

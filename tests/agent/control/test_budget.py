@@ -81,9 +81,9 @@ def test_the_sun_behind_a_full_battery_is_not_taken_for_cloud():
 def test_sun_that_a_frozen_battery_refuses_is_not_counted_on():
     budget = lived(72, lambda hour: min(5.0, usual(hour)) if hour >= 48 else usual(hour), lambda hour: 70)
     assert budget.weather.sun_w[60] == 0
-    assert budget.nap(reading(60), 3 * DAY) and not lived(72).nap(reading(60), 3 * DAY)
+    assert budget.plan_suspend(reading(60), 3 * DAY) and not lived(72).plan_suspend(reading(60), 3 * DAY)
     assert (
-        budget.nap(reading(10, solar_w=5), 3 * DAY) is None
+        budget.plan_suspend(reading(10, solar_w=5), 3 * DAY) is None
     )  # the sun carries the load, and sleep would store nothing
 
 
@@ -91,7 +91,7 @@ def test_a_cold_battery_keeps_four_more_days_of_sleep():
     def sleeps_below_wh(warmth_c):
         budget = lived(72)
         budget.observe(reading(100)._replace(warmth_c=warmth_c), 3 * DAY + 1, 0)
-        return next(wh for wh in range(240, 0, -1) if budget.nap(reading(wh), 3 * DAY + 3600))
+        return next(wh for wh in range(240, 0, -1) if budget.plan_suspend(reading(wh), 3 * DAY + 3600))
 
     usual_wh = sleeps_below_wh(None)
     extra_wh = [sleeps_below_wh(warmth_c) - usual_wh for warmth_c in (20, 5, 2.5, 0, -30)]
@@ -108,11 +108,11 @@ def test_the_base_load_does_not_depend_on_the_planned_watts():
 def test_with_no_history_only_a_nearly_full_battery_trains():
     new = Budget(BudgetSettings(), ())
     assert new.margin(reading(200), 0).energy_j < 0 < new.margin(reading(230), 0).energy_j
-    assert new.nap(reading(70), 0) is None
-    assert new.nap(reading(30), 0)
+    assert new.plan_suspend(reading(70), 0) is None
+    assert new.plan_suspend(reading(30), 0)
     first_hours = lived(3)
     assert first_hours.margin(reading(230), 3 * HOUR).energy_j < 0
-    assert first_hours.nap(reading(70), 3 * HOUR) is None
+    assert first_hours.plan_suspend(reading(70), 3 * HOUR) is None
     spilling = first_hours.margin(reading(240, solar_w=5), 3 * HOUR)
     assert spilling.spill_j == spilling.energy_j > 0
 
@@ -121,21 +121,21 @@ def test_an_unknown_battery_stops_training_and_never_sleeps():
     budget = lived(48)
     assert budget.margin(UNKNOWN, 2 * DAY).energy_j == 0
     assert "unknown" in budget.stop_reason(UNKNOWN, 2 * DAY, 0)
-    assert budget.nap(UNKNOWN, 2 * DAY) is None
+    assert budget.plan_suspend(UNKNOWN, 2 * DAY) is None
 
 
 def test_doubt_lowers_the_margin_but_sends_no_node_to_sleep():
     budget, doubtful = lived(48), reading(20, doubt_j=150 * WH)
     assert budget.margin(doubtful, 2 * DAY).energy_j < 0
-    assert budget.nap(doubtful, 2 * DAY) is None
-    assert budget.nap(reading(20), 2 * DAY)
+    assert budget.plan_suspend(doubtful, 2 * DAY) is None
+    assert budget.plan_suspend(reading(20), 2 * DAY)
 
 
 def test_a_node_sleeps_late_and_through_the_night():
     budget, now_s = lived(48 + 2), 2 * DAY + 2 * HOUR
     needed_wh = (forecast.SUNLESS_S / HOUR + 4) * 0.6 / 0.95
-    assert budget.nap(reading(needed_wh + 0.1), now_s) is None
-    assert budget.nap(reading(needed_wh - 0.1), now_s).duration_s == 4 * HOUR
+    assert budget.plan_suspend(reading(needed_wh + 0.1), now_s) is None
+    assert budget.plan_suspend(reading(needed_wh - 0.1), now_s).duration_s == 4 * HOUR
 
 
 def test_the_job_outranks_learning():
@@ -147,8 +147,8 @@ def test_the_job_outranks_learning():
 
 def test_a_node_sleeps_early_to_be_awake_for_its_job():
     now_s, now = 2 * DAY + 20 * HOUR, reading(60)
-    assert lived(68).nap(now, now_s) is None
-    assert lived(68, awake_hours="22:00-06:00").nap(now, now_s).duration_s == 2 * HOUR
+    assert lived(68).plan_suspend(now, now_s) is None
+    assert lived(68, awake_hours="22:00-06:00").plan_suspend(now, now_s).duration_s == 2 * HOUR
 
 
 def test_a_restarted_budget_decides_as_before():
@@ -175,7 +175,7 @@ def test_any_readings_give_finite_margins_and_sleeps_that_end(seed):
         assert math.isfinite(margin.energy_j) and 0 <= margin.spill_j <= max(0, margin.energy_j)
         assert margin.energy_j <= max(0, (now.stored_j or 0) - settings.floor * 240 * WH)
         assert margin.energy_j <= 0 or not budget.stop_reason(now, now_s, 0)
-        if nap := budget.nap(now, now_s):
+        if nap := budget.plan_suspend(now, now_s):
             naps += 1
             assert 1800 < nap.duration_s <= 6 * HOUR
             hours = range(int(now_s // HOUR), int((now_s + nap.duration_s - 1e-3) // HOUR) + 1)

@@ -29,15 +29,17 @@ class Bench:
     def __init__(self, keys, saved=None, start=None, suspend_w=None):
         self.now_s = start.now_s if start else 0
         self.settings = rig_settings(**keys)
-        self.rig = BatteryTracker(self.settings, 30, start or mark(0), saved, suspend_w)
+        self.tracker = BatteryTracker(self.settings, 30, start or mark(0), saved, suspend_w)
 
     def run(self, sample, seconds=20, board_w=6.5, slept_s=0, **others):
         self.now_s += slept_s
         for _ in range(seconds // 10):
             self.now_s += 10
-            self.rig.observe(self.now_s, {self.rig.role: sample and sample._replace()} | others, board_w, slept_s)
+            self.tracker.observe(
+                self.now_s, {self.tracker.role: sample and sample._replace()} | others, board_w, slept_s
+            )
             slept_s = 0
-        self.reading = self.rig.read(self.now_s)
+        self.reading = self.tracker.read(self.now_s)
         return None if self.reading.stored_j is None else self.reading.stored_j / self.reading.capacity_j
 
     @property
@@ -258,7 +260,7 @@ def test_a_makers_table_replaces_ours():
     ids=["restart", "power cut", "a day off", "1970"],
 )
 def test_the_charge_and_its_doubt_outlive_the_agent(tmp_path, start, closed, low):
-    GaugeFile(tmp_path, "pack").keep(full().rig.kept(), mark(20), closed)
+    GaugeFile(tmp_path, "pack").keep(full().tracker.kept(), mark(20), closed)
     bench = Bench(MPPT, GaugeFile(tmp_path, "pack").load(), start)
     assert bench.run(charger(13.35, 1), 10) is None  # not before voltage has had its say
     assert bench.run(charger(13.35, 1), 10) == pytest.approx(low, abs=0.002)
@@ -268,13 +270,13 @@ def test_the_file_is_written_rarely(tmp_path):
     bench, memory, contents = full(), GaugeFile(tmp_path, "pack"), set()
     for _ in range(6 * 60):
         bench.run(charger(13.5, 0.5, "float"), 60)
-        memory.keep(bench.rig.kept(), mark(bench.now_s))
+        memory.keep(bench.tracker.kept(), mark(bench.now_s))
         contents.add((tmp_path / FILE).read_bytes())
     assert len(contents) == 12
 
 
 def test_a_file_cut_short_or_of_another_battery_or_version_is_not_used(tmp_path):
-    GaugeFile(tmp_path, "pack").keep(full().rig.kept(), mark(20))
+    GaugeFile(tmp_path, "pack").keep(full().tracker.kept(), mark(20))
     data = (tmp_path / FILE).read_bytes()
     assert GaugeFile(tmp_path, "pack").load() and not GaugeFile(tmp_path, "larger pack").load()
     edits = [data.replace(b'"version":1', b'"version":2'), data.replace(b'"low":0.97', b'"low":6.06')]
@@ -287,7 +289,7 @@ def test_a_full_disk_keeps_the_last_good_file_and_is_retried(tmp_path, monkeypat
     def no_room(_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    memory, kept = GaugeFile(tmp_path, "pack"), full().rig.kept()
+    memory, kept = GaugeFile(tmp_path, "pack"), full().tracker.kept()
     memory.keep(kept, mark(20))
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", no_room)
@@ -301,7 +303,7 @@ def test_a_full_disk_keeps_the_last_good_file_and_is_retried(tmp_path, monkeypat
 
 def write_without_learned(folder, **charge):
     """Write the file as releases 0.1.0 and 0.2.0 did. Return what it should give, and what was left out."""
-    GaugeFile(folder, "pack").keep(kept := full().rig.kept(), mark(20), closed=True)
+    GaugeFile(folder, "pack").keep(kept := full().tracker.kept(), mark(20), closed=True)
     data = json.loads((folder / FILE).read_bytes())
     learned = data["kept"].pop("learned")
     data["kept"]["charge"] |= charge
@@ -339,4 +341,4 @@ def test_the_charge_outlives_the_loss_of_what_release_0_2_0_learned(tmp_path, te
 def test_current_at_full_is_drift_only_for_lithium_on_float(chemistry, stage, drift_per_day):
     bench = Bench(MPPT | {"chemistry": chemistry})
     bench.run(charger(14.2, 6.5 / 14.2 + 0.04, stage), 5 * 3600)
-    assert bench.best == 1 and bench.rig.kept().learned.drift_per_day == pytest.approx(drift_per_day, abs=0.005)
+    assert bench.best == 1 and bench.tracker.kept().learned.drift_per_day == pytest.approx(drift_per_day, abs=0.005)

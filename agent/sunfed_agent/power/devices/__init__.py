@@ -1,4 +1,4 @@
-"""Battery monitors and charge controllers. `KINDS` lists them; a driver is imported only by a rig that has it."""
+"""Battery monitors and charge controllers. `KINDS` lists them; a driver is imported only where it is configured."""
 
 import importlib
 from typing import TYPE_CHECKING, Any, NamedTuple

@@ -6,7 +6,7 @@ from sunfed_agent.power.devices import Device
 
 Stage = Literal["off", "bulk", "absorption", "float"]
 
-# What no small solar rig can show. A weak checksum or a confused device lets such values through.
+# What no small solar system can show. A weak checksum or a confused device lets such values through.
 _POSSIBLE = {
     "battery_v": (0, 150),
     "battery_a": (-500, 500),

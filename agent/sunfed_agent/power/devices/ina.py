@@ -46,7 +46,7 @@ class Ina(Driver):
                 self._bus.write_i2c_block_data(self.device.address, number, list(value.to_bytes(2, "big")))
             self._ready_s, self._restarted = now_s + CONVERSION_S, True
             return None
-        if self._restarted:  # one sample without a count tells the rig that counting has begun again
+        if self._restarted:  # one sample without a count tells the tracker that counting has begun again
             self._restarted, sample = False, sample._replace(counted_ah=None)
         if abs(counts) >= self.full_scale:
             return sample._replace(counted_ah=None, fault="the current is beyond the shunt's range")

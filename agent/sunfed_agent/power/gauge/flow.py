@@ -42,7 +42,7 @@ def offset_a(settings: PowerSettings) -> float:
 
 def steady_error_a(settings: PowerSettings, pack: Pack) -> float:
     """The most that an idle node's count may be off."""
-    estimated_w = settings.other_load_w + settings.base_load_w * (settings.board_on == "battery")
+    estimated_w = settings.other_load_w + (settings.base_load_w if settings.board_on == "battery" else 0.0)
     return offset_a(settings) + (0.0 if settings.monitor else LOAD_DOUBT * estimated_w / pack.nominal_v)
 
 
@@ -76,7 +76,7 @@ def _may_be_a_monitor(device: Device) -> bool:
 
 
 def work_out(settings: PowerSettings, pack: Pack, sample: Sample, sun_w: float | None, board_w: float | None) -> Flow:
-    """`sample` is the monitor's if the rig has one, else the controller's."""
+    """`sample` is the monitor's if there is one, else the controller's."""
     volts, amps = battery_terminals(settings, pack, sample)
     if settings.monitor:
         return _with_monitor(settings, volts, amps, sun_w, board_w)

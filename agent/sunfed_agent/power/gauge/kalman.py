@@ -1,4 +1,4 @@
-"""The best estimate of the charge: a Kalman filter that also learns how the rig's sensors are off.
+"""The best estimate of the charge: a Kalman filter that also learns how the sensors are off.
 
 Its state is the charge, the count's drift, and the offset of voltage from the chemistry's curve. A wrong count and a
 wrong voltage look alike at first, and part as the charge moves along the curve. The bounds rely on none of this.
@@ -62,7 +62,7 @@ class Estimate:
 
     def count(self, span_s: float, net: Bounds, drifts: bool) -> None:
         """`net` is in shares of the capacity. It `drifts` if it comes from the usual sensors."""
-        covariance, days = self._covariance, drifts * span_s / DAY_S
+        covariance, days = self._covariance, span_s / DAY_S if drifts else 0.0
         loss, stored = 1 - self._chemistry.efficiency[1], max(0.0, net.best)
         lateness = 1 - LATE_LOSS + LATE_LOSS * 4 * self.charge**3  # its mean over a whole charge is 1
         self.charge += net.best - stored * loss * lateness - days * self._drift

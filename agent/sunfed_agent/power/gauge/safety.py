@@ -21,7 +21,7 @@ class SafetyLimits:
         coolest = probes or [sample.case_c for sample in heard if sample.case_c is not None]
         least_c, most_c = chemistry.working_c
         self.warmth_c = min(coolest) - least_c if coolest else None
-        self.cold = bool(coolest) and min(coolest) < least_c + HYSTERESIS_C * self.cold
+        self.cold = bool(coolest) and min(coolest) < least_c + (HYSTERESIS_C if self.cold else 0.0)
         self._hot = bool(probes) and max(probes) > most_c - HYSTERESIS_C * self._hot
         self._flat = volts / self._pack.cells < chemistry.cut_off_v + HYSTERESIS_CELL_V * self._flat
         if self.cold:

@@ -40,7 +40,7 @@ class BatteryTracker:
         self.role = "monitor" if settings.monitor else "controller"  # the device that the gauge counts from
         charge, learned = (copy.copy(saved.kept.charge), saved.kept.learned) if saved else (Charge(), Learned())
         self._gauge = Gauge(self._pack, offset_a(settings), steady_error_a(settings, self._pack), charge, learned)
-        self._holds = SafetyLimits(self._pack)
+        self._limits = SafetyLimits(self._pack)
         self._yield = Yield(saved.kept.yield_wh if saved else None)
         self._beside_w = saved.kept.beside_w if saved else 0.0
         self._amps = saved.kept.amps if saved else 0.0
@@ -88,8 +88,8 @@ class BatteryTracker:
                 self._beside_w += weight * (flow.load_w - board_w - self._beside_w)
         else:
             self._cross_gap(flow, sample, counter)
-        self._holds.update(samples, flow.volts)
-        self._gauge.weigh(flow, sample, counter.stage if counter else None, self._holds.cold)
+        self._limits.update(samples, flow.volts)
+        self._gauge.weigh(flow, sample, counter.stage if counter else None, self._limits.cold)
         if self._gauge.charge.best >= 1:  # the sun that filled it is accounted for, whatever the counter shows
             self._yield.follow(counter, math.inf)
         self._flow, self._amps, self._counted_ah = flow, flow.amps.best, sample.counted_ah
@@ -105,7 +105,7 @@ class BatteryTracker:
         if self._summed_s:
             self._means_w = _known(self._solar_j / self._summed_s), _known(self._load_j / self._summed_s)
             self._solar_j = self._load_j = self._summed_s = 0.0
-        reading = Reading(None, capacity_j, *self._means_w, hold=self._holds.reason, warmth_c=self._holds.warmth_c)
+        reading = Reading(None, capacity_j, *self._means_w, hold=self._limits.reason, warmth_c=self._limits.warmth_c)
         if not charge.known:
             return reading
         return reading._replace(stored_j=charge.low * capacity_j, doubt_j=(charge.best - charge.low) * capacity_j)

@@ -38,13 +38,13 @@ log = logging.getLogger(__name__)
 FOLDER = "engines-v1"
 KEPT_GENERATIONS = 3  # on disk: the one that serves, one that is to follow it, and one to spare
 IMAGE_BATCH, TABLE_BATCH = 16, 1024
-EXAMPLES = 8  # of the node's own samples, which join the probes when a faster way is checked against float32
+EXAMPLES = 8  # of the node's own samples, which join the probes when a faster runtime is checked against float32
 RANGE_SAMPLES, MIN_RANGE_SAMPLES = 64, 16
 GPU_DEVICES = ("/dev/nvmap", "/dev/dri/renderD128", "/dev/nvidiactl")
 
 
 class Choice(Record):
-    way: str
+    way: str  # the runtime, under the name that stored choices have
     shape: tuple[int, ...]
 
 
@@ -55,7 +55,7 @@ class Timings(Record):
 class Backbone(NamedTuple):
     """A backbone that is ready to run."""
 
-    way: str
+    runtime: str
     input_spec: InputSpec
     forward: Forward
 
@@ -120,7 +120,7 @@ class Extractor:
     def ready(
         self, card: ModelCard, generation: str, backbone: Callable[[], Tensors], examples: np.ndarray | None = None
     ) -> Backbone:
-        """Return the backbone in the fastest way that this machine has to run it faithfully."""
+        """Return the backbone in this machine's fastest runtime that agrees with float32."""
         if (card, generation) not in self._ready:
             self._ready = dict(list(self._ready.items())[-1:])  # jobs alternate between two while one is on trial
             if card.architecture == MLP:
@@ -177,9 +177,9 @@ class Extractor:
         return self.folder / key
 
     def _key(self, card: ModelCard, generation: str = "") -> str:
-        design = card.model_dump_json(exclude={"sizes"})
+        architecture = card.model_dump_json(exclude={"sizes"})
         compute = self.settings.device, self.settings.precision, self.settings.threads
-        return digest_of(f"{_machine()} {compute} {design} {generation}".encode())[:16]
+        return digest_of(f"{_machine()} {compute} {architecture} {generation}".encode())[:16]
 
 
 def _opened(runtimes: "Runtimes", choice: Choice) -> Backbone:

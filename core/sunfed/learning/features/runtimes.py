@@ -1,4 +1,4 @@
-"""The ways to run one frozen backbone, and the choice between them."""
+"""The runtimes that can run one frozen backbone, and the choice between them."""
 
 import logging
 import time
@@ -37,11 +37,11 @@ TOLERANCE = 0.2
 # Small pictures enlarged beyond this are so smooth that a convolution takes their rounding for texture. That shifts
 # every feature, and a head learns the shift as the class where some nodes run in INT8 and others do not.
 MAX_INT8_PX = 128
-WORTHWHILE = 0.8  # a less exact or heavier way must take at most this share of the time
+WORTHWHILE = 0.8  # a less exact or heavier runtime must take at most this share of the time
 
 
 class Runtimes:
-    """Builds each way at most once. What is costly to build stays in `folder`, and opens again without torch."""
+    """Opens each runtime at most once. What is costly to build stays in `folder`, and opens again without torch."""
 
     def __init__(
         self,
@@ -62,13 +62,13 @@ class Runtimes:
         """Raises InputError if ONNX cannot express this backbone."""
         return self._file(FLOAT).read_bytes()
 
-    def open(self, way: str) -> Forward:
-        if way not in self._opened:
-            self._opened[way] = self._open(way)
-        return self._opened[way]
+    def open(self, runtime: str) -> Forward:
+        if runtime not in self._opened:
+            self._opened[runtime] = self._open(runtime)
+        return self._opened[runtime]
 
     def choose(self, examples: np.ndarray | None, times_s: dict[str, float]) -> str:
-        """Return the fastest way that agrees with float32, and add to `times_s` what had to be measured."""
+        """Return the fastest runtime that agrees with float32, and add to `times_s` what had to be measured."""
         precision = self.settings.precision
         if precision in ("bfloat16", "float16"):
             return TORCH
@@ -87,19 +87,21 @@ class Runtimes:
             samples = np.concatenate([samples, examples])
         expected = self.open(FLOAT)(samples)
         best = FLOAT
-        for way in (FLOAT, *self._rivals()):
+        for runtime in (FLOAT, *self._rivals()):
             try:
-                if way not in times_s:
-                    times_s[way] = self._time_s(way, samples)
-                if times_s[way] < WORTHWHILE * times_s[best]:
-                    error = disagreement(self.open(way)(samples), expected)
-                    log.debug("%s takes %.2g s a sample, and differs from float32 by %.3f", way, times_s[way], error)
+                if runtime not in times_s:
+                    times_s[runtime] = self._time_s(runtime, samples)
+                if times_s[runtime] < WORTHWHILE * times_s[best]:
+                    error = disagreement(self.open(runtime)(samples), expected)
+                    log.debug(
+                        "%s takes %.2g s a sample, and differs from float32 by %.3f", runtime, times_s[runtime], error
+                    )
                     if error > TOLERANCE:
                         raise RuntimeError(f"its features differ from float32 by {error:.0%} of their spread")
-                    best = way
+                    best = runtime
             except Exception as fault:  # each runtime has its own errors, and float32 can stand in for them all
-                log.log(logging.WARNING if way == TENSORRT else logging.INFO, "Not using %s: %s", way, fault)
-                if way == FLOAT:
+                log.log(logging.WARNING if runtime == TENSORRT else logging.INFO, "Not using %s: %s", runtime, fault)
+                if runtime == FLOAT:
                     raise
         return best
 
@@ -122,10 +124,10 @@ class Runtimes:
             rivals.append(TORCH)  # last, since each process must then import torch
         return rivals
 
-    def _time_s(self, way: str, samples: np.ndarray) -> float:
+    def _time_s(self, runtime: str, samples: np.ndarray) -> float:
         on_gpu = self._network[1].device == "cuda"
         clock_s = time.perf_counter if on_gpu else time.process_time
-        forward, batch = self.open(way), samples if on_gpu else samples[:TIMED_SAMPLES]
+        forward, batch = self.open(runtime), samples if on_gpu else samples[:TIMED_SAMPLES]
         times_s = []
         for _ in range(3):  # the first warms up
             start_s = clock_s()
@@ -133,36 +135,36 @@ class Runtimes:
             times_s.append(clock_s() - start_s)
         return min(times_s) / len(batch)
 
-    def _open(self, way: str) -> Forward:
-        if way == TORCH:
+    def _open(self, runtime: str) -> Forward:
+        if runtime == TORCH:
             from sunfed.learning.torch_backend.inference import Predictor
 
             return Predictor(*self._network).features
-        if way == TENSORRT:
+        if runtime == TENSORRT:
             from sunfed.learning.features.tensor_rt import Runner
 
-            return Runner(self._file(way).read_bytes())
-        return Session(str(self._file(way)), self.settings.threads, singly=way == DYNAMIC)
+            return Runner(self._file(runtime).read_bytes())
+        return Session(str(self._file(runtime)), self.settings.threads, singly=runtime == DYNAMIC)
 
-    def _file(self, way: str) -> Path:
-        path = self.folder / way
+    def _file(self, runtime: str) -> Path:
+        path = self.folder / runtime
         if not path.exists():
-            write_atomically(path, self._build(way))
+            write_atomically(path, self._build(runtime))
         return path
 
-    def _build(self, way: str) -> bytes:
-        if way == FLOAT:
+    def _build(self, runtime: str) -> bytes:
+        if runtime == FLOAT:
             from sunfed.learning.torch_backend.to_onnx import export_backbone
 
             return export_backbone(self._network[0], self.settings.threads)
-        if way == TENSORRT:
+        if runtime == TENSORRT:
             from sunfed.learning.features.tensor_rt import build
 
             log.info("Building a TensorRT engine for this backbone, which can take minutes")
             return build(self.float_model(), self.input_spec.shape, self.folder.parent / "tensorrt-timings")
         from sunfed.runtime import int8
 
-        if way == DYNAMIC:
+        if runtime == DYNAMIC:
             return int8.dynamic(self.float_model())
         probes = self.input_spec.probes(CALIBRATION_PROBES, seed=0)
         return int8.without_data(self.float_model(), probes, self.settings.threads)

@@ -56,10 +56,10 @@ def widths_of(arguments: str) -> tuple[int, ...]:
 
 
 def create(
-    task: str, design: Architecture, classes: Sequence[str], recipe: Recipe, seed: int
+    task: str, spec: Architecture, classes: Sequence[str], recipe: Recipe, seed: int
 ) -> tuple[ModelCard, Tensors]:
     """He-normal weights and zero biases, as the reading that reproduces ECA-FL has them."""
-    widths = widths_of(design.arguments)
+    widths = widths_of(spec.arguments)
     random = np.random.default_rng(seed_for("create", seed))
     layers = [
         (random.normal(0, (2 / fan_in) ** 0.5, (fan_out, fan_in)).astype(np.float32), np.zeros(fan_out, np.float32))
@@ -71,7 +71,7 @@ def create(
         macs = sum(weight.size for weight, _ in left)
         if not sizes or macs < sizes[0].macs:
             sizes.append(Size(prune=ratio, macs=macs, values=macs + sum(bias.size for _, bias in left)))
-    card = ModelCard(task=task, **design._asdict(), features=widths[-1], sizes=tuple(sizes))
+    card = ModelCard(task=task, **spec._asdict(), features=widths[-1], sizes=tuple(sizes))
     return card, _named(layers) | {CLASSES: pack_names(classes)}
 
 

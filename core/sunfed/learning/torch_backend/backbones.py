@@ -85,21 +85,21 @@ def in_registry(name: str) -> bool:
     return name in timm.list_models() or name in timm.list_models(include_tags=True)
 
 
-def make(design: Architecture, **source: Any) -> nn.Module:
+def make(spec: Architecture, **source: Any) -> nn.Module:
     """Build a backbone. Its weights are random unless `source` holds timm's arguments for loading them."""
     try:
-        arguments = Arguments.model_validate_json(design.arguments)
+        arguments = Arguments.model_validate_json(spec.arguments)
     except ValidationError as error:
-        raise PeerError(f"{design.arguments!r} does not describe a timm model") from error
-    if not in_registry(design.architecture) or design.image_px is None:
-        raise PeerError(f"{design} is not a model in the registry of timm {timm.__version__}")
-    fixed_size = getattr(timm.get_pretrained_cfg(design.architecture), "fixed_input_size", False)
-    ours = {"pretrained": False, "num_classes": 0, "img_size": design.image_px if fixed_size else None} | source
+        raise PeerError(f"{spec.arguments!r} does not describe a timm model") from error
+    if not in_registry(spec.architecture) or spec.image_px is None:
+        raise PeerError(f"{spec} is not a model in the registry of timm {timm.__version__}")
+    fixed_size = getattr(timm.get_pretrained_cfg(spec.architecture), "fixed_input_size", False)
+    ours = {"pretrained": False, "num_classes": 0, "img_size": spec.image_px if fixed_size else None} | source
     given: dict[Any, Any] = {**arguments.numbers, **arguments.words, **ours}
     try:
-        return wrap(timm.create_model(design.architecture, **given), arguments)  # it drops arguments that are None
+        return wrap(timm.create_model(spec.architecture, **given), arguments)  # it drops arguments that are None
     except (TypeError, ValueError, AssertionError) as error:
-        raise PeerError(f"timm {timm.__version__} cannot build {design}: {error}") from error
+        raise PeerError(f"timm {timm.__version__} cannot build {spec}: {error}") from error
 
 
 def wrap(body: nn.Module, arguments: Arguments) -> nn.Module:

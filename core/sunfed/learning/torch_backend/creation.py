@@ -20,24 +20,24 @@ log = logging.getLogger(__name__)
 
 
 def create(
-    task: str, design: Architecture, classes: Sequence[str], recipe: Recipe, seed: int
+    task: str, spec: Architecture, classes: Sequence[str], recipe: Recipe, seed: int
 ) -> tuple[ModelCard, Tensors]:
     torch.manual_seed(seed_for("create", seed))
     rows = max(len(classes), 1)  # a network without outputs cannot be traced
-    pretrained = design.architecture != custom_task.OWN or custom_task.opened(design)[0].pretrained is not None
+    pretrained = spec.architecture != custom_task.OWN or custom_task.opened(spec)[0].pretrained is not None
     staged = pretrained and recipe.course == "staged"
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
-    if design.architecture == custom_task.OWN:
-        network = build_own(design, rows, pretrained)
+    if spec.architecture == custom_task.OWN:
+        network = build_own(spec, rows, pretrained)
     else:
         from sunfed.learning.torch_backend.pretrained import load
 
-        design, backbone, mean, std = load(design.architecture, design.image_px, taps=staged)
-        network = Network(backbone, (3, design.image_px or 0, design.image_px or 0), rows)
+        spec, backbone, mean, std = load(spec.architecture, spec.image_px, taps=staged)
+        network = Network(backbone, (3, spec.image_px or 0, spec.image_px or 0), rows)
     if (features := network.head.in_features) > MAX_FEATURES:
         raise InputError(
-            f"the model of task.name = {task!r} ({design.architecture}) gives {features} features, and the most is "
+            f"the model of task.name = {task!r} ({spec.architecture}) gives {features} features, and the most is "
             f"{MAX_FEATURES}. Choose a narrower model, or pool its output"
         )
     if pretrained:
@@ -45,7 +45,7 @@ def create(
     model = network.arrays()
     card = ModelCard(
         task=task,
-        **design._asdict(),
+        **spec._asdict(),
         mean=mean,
         std=std,
         pretrained=pretrained,

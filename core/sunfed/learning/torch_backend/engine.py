@@ -1,4 +1,4 @@
-"""The torch side of a trainer: it keeps one network built, and trains or evaluates it."""
+"""The torch side of the job runner: it keeps one network built, and trains or evaluates it."""
 
 from functools import lru_cache
 from itertools import islice
@@ -57,7 +57,7 @@ class Engine:
 
             network, kept = prune(network, job.config.prune)
             loader.mode.place(network)
-        loss = custom_task.opened(_design(job.card))[0].loss if job.card.architecture == custom_task.OWN else None
+        loss = custom_task.opened(_architecture(job.card))[0].loss if job.card.architecture == custom_task.OWN else None
         training = LocalTraining(job, network, teacher, loss, loader, rows, targets)
         saved = Checkpoint(checkpoint, _identity(job, data.stamps(rows), targets)) if checkpoint else None
         samples = training.run(stop, saved)
@@ -78,18 +78,18 @@ class Engine:
 
     def load(self, card: ModelCard, model: Tensors, data: Dataset) -> tuple[Network, BatchLoader]:
         mode = self.compute.plain if card.architecture == custom_task.OWN else self.compute.mode(card.sizes[0].macs)
-        network = self._built(_design(card), len(model_classes(model)), mode)
+        network = self._built(_architecture(card), len(model_classes(model)), mode)
         network.load(model)
         network.requires_grad_().zero_grad()  # an earlier job may have frozen weights, or failed and left gradients
         return network, BatchLoader(data, card, mode, network.sample_shape)
 
 
-def _design(card: ModelCard) -> Architecture:
+def _architecture(card: ModelCard) -> Architecture:
     return Architecture(card.architecture, card.arguments, card.image_px)
 
 
-def _build(design: Architecture, classes: int, mode: Mode) -> Network:
-    network = build(design, classes)
+def _build(spec: Architecture, classes: int, mode: Mode) -> Network:
+    network = build(spec, classes)
     mode.place(network)
     return network
 

@@ -75,23 +75,23 @@ def as_numpy(tensor: torch.Tensor) -> np.ndarray:
     return np.array(tensor.detach().cpu().numpy(), order="C")
 
 
-def build(design: Architecture, classes: int) -> Network:
+def build(spec: Architecture, classes: int) -> Network:
     """Return the network with random weights. Nothing is downloaded."""
-    if design.architecture == MLP:
-        widths = widths_of(design.arguments)
+    if spec.architecture == MLP:
+        widths = widths_of(spec.arguments)
         layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
         return Network(nn.Sequential(*layers), widths[:1], classes)
-    if design.architecture == custom_task.OWN:
-        return build_own(design, classes, pretrained=False)
+    if spec.architecture == custom_task.OWN:
+        return build_own(spec, classes, pretrained=False)
 
     from sunfed.learning.torch_backend.backbones import make
 
-    side_px = design.image_px or 0
-    return Network(make(design), (3, side_px, side_px), classes)
+    side_px = spec.image_px or 0
+    return Network(make(spec), (3, side_px, side_px), classes)
 
 
-def build_own(design: Architecture, classes: int, pretrained: bool) -> Network:
-    task, arguments = custom_task.opened(design)
+def build_own(spec: Architecture, classes: int, pretrained: bool) -> Network:
+    task, arguments = custom_task.opened(spec)
     with custom_task.blamed(arguments.task, f"model() on inputs of the shape {arguments.shape}"):
         module = task.model()
         if pretrained and task.pretrained:

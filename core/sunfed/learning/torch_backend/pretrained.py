@@ -22,7 +22,7 @@ _LAYOUT = f"Give a timm model's folder, with {CONFIG} and {WEIGHTS} as on huggin
 
 
 class Pretrained(NamedTuple):
-    design: Architecture
+    spec: Architecture
     backbone: nn.Module
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -47,14 +47,14 @@ class _Source(NamedTuple):
 
 
 def load(model: str, image_px: int | None, taps: bool) -> Pretrained:
-    """`model` is a name, or a folder's absolute path. The design that comes back names no path."""
+    """`model` is a name, or a folder's absolute path. The architecture that comes back names no path."""
     source = _from_folder(Path(model)) if Path(model).is_absolute() else _by_name(model)
     image_px = image_px or _default_px(source)
-    design = Architecture(source.architecture, source.arguments.model_dump_json(exclude_defaults=True), image_px)
+    spec = Architecture(source.architecture, source.arguments.model_dump_json(exclude_defaults=True), image_px)
     overlay = None if source.weights is None else {"state_dict": dict(source.weights), "custom_load": False}
     example = torch.zeros(1, 3, image_px, image_px)
     try:
-        body = make(design, pretrained=True, pretrained_cfg_overlay=overlay)
+        body = make(spec, pretrained=True, pretrained_cfg_overlay=overlay)
         with torch.no_grad():
             body.eval()(example)
     except Exception as error:  # timm, its hub client and that client's transport each have their own errors
@@ -67,8 +67,8 @@ def load(model: str, image_px: int | None, taps: bool) -> Pretrained:
     if source.weights is not None and (missing := body.state_dict().keys() - source.weights.keys()):
         raise InputError(f"task.model: {Path(model) / WEIGHTS} lacks the tensor {min(missing)!r}. {_LAYOUT}")
     arguments = choose_taps(body, example, source.arguments) if taps else source.arguments
-    design = design._replace(arguments=arguments.model_dump_json(exclude_defaults=True))
-    return Pretrained(design, wrap(body, arguments), source.scaling.mean, source.scaling.std)
+    spec = spec._replace(arguments=arguments.model_dump_json(exclude_defaults=True))
+    return Pretrained(spec, wrap(body, arguments), source.scaling.mean, source.scaling.std)
 
 
 def _default_px(source: _Source) -> int:

@@ -22,11 +22,13 @@ def features(extractor, it, rows=None, data=None):
 
 @pytest.fixture
 def timed(monkeypatch):
-    """Lets tiny models choose between ways, with INT8 as the faster one. Lists the ways that were timed."""
-    ways = []
+    """Lets tiny models choose between runtimes, with INT8 as the faster one. Lists those that were timed."""
+    names = []
     monkeypatch.setattr(runtimes, "SMALL_MACS", 0)
-    monkeypatch.setattr(runtimes.Runtimes, "_time_s", lambda _, way, __: ways.append(way) or 1 - 0.5 * ("int8" in way))
-    return ways
+    monkeypatch.setattr(
+        runtimes.Runtimes, "_time_s", lambda _, runtime, __: names.append(runtime) or 1 - 0.5 * ("int8" in runtime)
+    )
+    return names
 
 
 @pytest.mark.parametrize("kind", ["resnet", "vit"])
@@ -40,15 +42,15 @@ def test_float_features_are_those_of_torch_and_a_warm_cache_needs_no_engine(pict
 
 
 @pytest.mark.parametrize(
-    ("kind", "way", "most_error"), [("resnet", "onnx-int8", 0.15), ("vit", "onnx-int8-dynamic", 0.02)]
+    ("kind", "runtime", "most_error"), [("resnet", "onnx-int8", 0.15), ("vit", "onnx-int8-dynamic", 0.02)]
 )
 def test_int8_is_one_function_whatever_a_node_holds_and_however_it_is_batched(
-    pictures, extractor, timed, kind, way, most_error
+    pictures, extractor, timed, kind, runtime, most_error
 ):
     it, first, second = pictures(kind), extractor("first"), extractor("second")
     features(first, it, it.rows[:16])
     features(second, it, it.rows[-16:])
-    assert first.ready(*it.job).way == second.ready(*it.job).way == way
+    assert first.ready(*it.job).runtime == second.ready(*it.job).runtime == runtime
     found = features(first, it)[1]
     assert 0.001 < disagreement(found, it.features) < most_error
     shuffled = np.random.default_rng(0).permutation(it.rows)[:37]
@@ -64,27 +66,27 @@ def test_the_form_for_processors_that_saturate_is_the_same_function(pictures, ex
     assert disagreement(found[0], it.features) > 0.01
 
 
-def test_a_fast_way_that_disagrees_is_refused_and_timings_are_remembered(pictures, extractor, timed, monkeypatch):
+def test_a_fast_runtime_that_disagrees_is_refused_and_timings_are_remembered(pictures, extractor, timed, monkeypatch):
     card, _, backbone = pictures().job
-    assert extractor().ready(card, "sound", backbone).way == "onnx-int8"
+    assert extractor().ready(card, "sound", backbone).runtime == "onnx-int8"
     monkeypatch.setattr(int8, "widened", lambda ranges: widened(ranges) * 50)
-    assert extractor().ready(card, "coarse", backbone).way == "onnx-float"
+    assert extractor().ready(card, "coarse", backbone).runtime == "onnx-float"
     assert timed == ["onnx-float", "onnx-int8"]
 
 
 def test_convolutions_on_large_inputs_stay_in_float(pictures, extractor, timed, monkeypatch):
     monkeypatch.setattr(runtimes, "MAX_INT8_PX", pictures().card.image_px - 1)
-    assert extractor().ready(*pictures().job).way == "onnx-float"
+    assert extractor().ready(*pictures().job).runtime == "onnx-float"
 
 
-@pytest.mark.parametrize(("precision", "way"), [("float32", "onnx-float"), ("bfloat16", "torch")])
-def test_a_given_precision_is_forced(pictures, extractor, timed, tmp_path, precision, way):
+@pytest.mark.parametrize(("precision", "runtime"), [("float32", "onnx-float"), ("bfloat16", "torch")])
+def test_a_given_precision_is_forced(pictures, extractor, timed, tmp_path, precision, runtime):
     from sunfed.learning.torch_backend.engine import Engine
 
     it, settings = pictures(), ComputeSettings(device="cpu", precision=precision, threads=1)
     forced = extractor(settings=settings, engine=Engine(settings, tmp_path))
     error = disagreement(features(forced, it)[1], it.features)
-    assert (forced.ready(*it.job).way, timed) == (way, [])
+    assert (forced.ready(*it.job).runtime, timed) == (runtime, [])
     assert (error < 1e-4) if precision == "float32" else (1e-4 < error < 0.1)
 
 
@@ -95,7 +97,7 @@ def test_old_engines_are_deleted_and_damaged_ones_rebuilt(pictures, extractor, t
         extractor().ready(card, name, backbone)
     files = list(tmp_path.glob("work/*/*/onnx-float"))
     assert len(files) == 3
-    assert extractor(engine=None).ready(*it.job).way == "onnx-float"  # used lately, so still there
+    assert extractor(engine=None).ready(*it.job).runtime == "onnx-float"  # used lately, so still there
     for file in files:
         file.write_bytes(file.read_bytes()[:1000])
     assert disagreement(features(extractor(), it)[1], it.features) < 1e-4
@@ -132,7 +134,7 @@ def test_a_backbone_that_changes_in_every_round_gets_no_engine(pictures, extract
 def test_serving_such_a_backbone_times_and_builds_no_rival(pictures, extractor, timed, tmp_path):
     it = pictures()
     ready = extractor().ready(it.card.changed(taps=False), *it.job[1:])
-    assert (ready.way, timed) == ("onnx-float", [])
+    assert (ready.runtime, timed) == ("onnx-float", [])
     assert {path.name for path in tmp_path.glob("work/*/*/*")} == {"onnx-float", "choice.json"}
 
 
