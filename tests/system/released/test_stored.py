@@ -192,7 +192,7 @@ def test_a_fleet_in_the_field_is_upgraded_in_the_middle_of_a_round(unpack, monke
         fleet.broker()
         fleet.coordinator(task=task, course={"head_steps": 4, "min_gain": 1}, page={"enabled": False})
         for index, name in enumerate(names):
-            fleet.agent(name, task=task, shard={"index": index, "of": 2})
+            fleet.agent(name, task=task, shard={"index": index, "of": 2}, budget={"rest_s": 1})  # its deadline is past
         fleet.wait_for(
             lambda: any(row.work == "head" and row.updates == 2 for row in fleet.history("coordinator", Round)[6:])
         )
