@@ -17,8 +17,8 @@ from sunfed_emulator.compare.comparison import compare
 from sunfed_emulator.compare.plan import Request
 from sunfed_emulator.compare.tally import Status
 
-SETTINGS = ["rounds=10", "fleet.nodes=30"]
-REQUEST = Request("smart-city", ["eca-fl", "my_selector:take_turns"], 2, SETTINGS, {"task.dirichlet": ["0.1", "1"]})
+SETTINGS = {"rounds": 10, "fleet": {"nodes": 30}}
+REQUEST = Request("smart-city", ["eca-fl", "my_selector:take_turns"], 2, SETTINGS, {"task.dirichlet": [0.1, 1]})
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ def remedy(error: ModuleNotFoundError) -> str:
     """Raises the error again if no extra would mend it."""
     for extra, modules in _EXTRAS.items():
         if error.name in modules:
-            caution = _ON_A_JETSON * (extra == "learning")
+            caution = _ON_A_JETSON if extra == "learning" else ""
             return f'{error.name} is not installed. In the sunfed folder, run: pip install ".[{extra}]"{caution}'
     raise error
 

@@ -25,6 +25,11 @@ def span(duration_s: float) -> str:
     return f"{max(0.0, duration_s):.0f} s"
 
 
+def energy_unit(largest_j: float) -> tuple[str, float]:
+    """The unit for figures up to this size, and its joules."""
+    return ("Wh", WH_J) if largest_j >= WH_J else ("J", 1.0)
+
+
 def energy(energy_j: float) -> str:
     if energy_j >= WH_J:
         return f"{energy_j / WH_J:,.1f} Wh"

@@ -1,16 +1,17 @@
 """The emulator from Python: one call for a run, and one for a comparison. Bad input raises `InputError`."""
 
-import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from sunfed.config.loader import nested
 from sunfed.errors import InputError
 from sunfed_emulator import run
 from sunfed_emulator.compare import comparison
 from sunfed_emulator.compare.comparison import Comparison
 from sunfed_emulator.compare.plan import Request, split_values
+from sunfed_emulator.resuming import Origin
 from sunfed_emulator.scenario import load_scenario
 
 __all__ = ["Comparison", "InputError", "compare", "emulate"]
@@ -24,7 +25,8 @@ def emulate(scenario: str | Path, out: str | Path, settings: Mapping[str, Any] |
         out: The run's folder.
         settings: Changes to the scenario, such as `{"method": "eca-fl", "fleet.nodes": 50}`.
     """
-    return run.emulate(load_scenario(os.fspath(scenario), _assignments(settings or {})), Path(out))
+    name, overrides = os.fspath(scenario), nested(_plain(settings or {}))
+    return run.emulate(load_scenario(name, overrides), Path(out), origin=Origin.of(name, overrides))
 
 
 def compare(
@@ -51,27 +53,25 @@ def compare(
         ray: The address of a Ray cluster to run on.
     """
     names = split_values(methods) if isinstance(methods, str) else list(methods)
-    swept = {key: _texts(key, values) for key, values in (sweep or {}).items()}
-    request = Request(os.fspath(scenario), names, seeds, list(_assignments(settings or {})), swept)
+    swept = {key: _values(key, values) for key, values in (sweep or {}).items()}
+    request = Request(os.fspath(scenario), names, seeds, nested(_plain(settings or {})), swept)
     return comparison.compare(request, Path(out), jobs, ray)
 
 
-def _assignments(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _assignments(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}={_text(value)}"
-
-
-def _texts(key: str, values: Iterable[Any]) -> list[str]:
+def _values(key: str, values: Iterable[Any]) -> list[Any]:
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise InputError(f"sweep[{key!r}] = {values!r}: it must be a list of the values to try.")
-    return [_text(value) for value in values]
+    return [_plain(value) for value in values]
 
 
-def _text(value: Any) -> str:
-    """Numbers, strings and lists read the same in JSON and in TOML. NumPy's values, paths and dates become those."""
+def _plain(value: Any) -> Any:
+    """As a TOML file would give it. It has no None, so an empty text takes a value back."""
+    if hasattr(value, "tolist"):  # NumPy's
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner) for inner in value]
     if value is None:
-        return '""'
-    return json.dumps(value, ensure_ascii=False, default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v))
+        return ""
+    return value if isinstance(value, int | float) else str(value)

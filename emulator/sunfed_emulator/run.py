@@ -6,15 +6,12 @@ import logging
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import safetensors.numpy
-import tomli_w
-from filelock import FileLock, Timeout
 
-from sunfed.config.loader import leaves, read_toml
 from sunfed.config.task import TABLE_TASKS
 from sunfed.errors import InputError
 from sunfed.protocol.history import Round
@@ -22,44 +19,57 @@ from sunfed.runtime.arrays import one_blas_thread
 from sunfed.storage.blobs import write_atomically
 from sunfed.tensors import codec
 from sunfed_coordinator.report import csv_tables
+from sunfed_coordinator.report.outputs import writing_to
 from sunfed_coordinator.report.overview import sums_by_node
 from sunfed_coordinator.saved_model import load_adopted, load_state
 from sunfed_emulator import summary
 from sunfed_emulator.devices import build_devices
+from sunfed_emulator.fleet.results import summarise
 from sunfed_emulator.fleet.simulation import Fleet
 from sunfed_emulator.fleet.transport import open_transport
+from sunfed_emulator.resuming import Origin, save_settings, saved_scenario
+from sunfed_emulator.run_folder import (
+    CACHE,
+    MODEL,
+    RUN_FILES,
+    SETTINGS,
+    SUMMARY,
+    cache_folder,
+    claim,
+    discard_run,
+    holds_run,
+    require_own_state,
+)
 from sunfed_emulator.scenario import Scenario
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1  # of the summary and the model file in a run's folder
-SETTINGS, SUMMARY, LOCK = "settings.toml", "summary.json", ".lock"
 
 # It is told the share of the run that is done, and the latest round.
 Progress = Callable[[float, Round | None], None]
 
 
 def emulate(
-    scenario: Scenario, folder: Path, progress: Progress = lambda *_: None, report: bool = True
+    scenario: Scenario,
+    folder: Path,
+    progress: Progress = lambda *_: None,
+    report: bool = True,
+    origin: Origin | None = None,
 ) -> dict[str, Any]:
-    """Run a scenario into `folder`, and return its summary. A run that the folder already holds goes on, or is done."""
-    began_s, began_cpu_s, existed = time.perf_counter(), time.process_time(), folder.exists()
-    resumed = (folder / SETTINGS).exists()  # then the folder may have gained files of the user's
-    with _claim(scenario, folder), _seldom_collecting():
+    """Run a scenario into `folder`, and return its summary. A run that the folder already holds goes on, or is done.
+
+    With its `origin`, a run also goes on if a later release resolves the same request to other settings.
+    """
+    began_s, began_cpu_s = time.perf_counter(), time.process_time()
+    with _opened(scenario, folder, origin) as scenario, _seldom_collecting():
         if (folder / SUMMARY).exists():
             logger.warning("%s had finished before. If data or code has changed since, give a new folder.", folder)
             return json.loads((folder / SUMMARY).read_bytes())
-        try:
-            if scenario.task.name == "none":
-                facts = _energy_only(scenario, folder, progress, report)
-            else:
-                facts = _learn(scenario, folder, progress, report)
-        except InputError:
-            if not (resumed or _has_learnt(folder)):  # the corrected command should find --out as it was
-                shutil.rmtree(folder, ignore_errors=True)
-                if existed:
-                    folder.mkdir(exist_ok=True)
-            raise
+        if scenario.task.name == "none":
+            facts = _energy_only(scenario, folder, progress, report)
+        else:
+            facts = _learn(scenario, folder, progress, report)
         cpu_s = max(facts.get("cpu_s", 0), time.process_time() - began_cpu_s)  # a resumed run counts all its parts
         facts = {
             "version": FORMAT_VERSION,
@@ -83,33 +93,24 @@ def _seldom_collecting() -> Iterator[None]:
 
 
 @contextmanager
-def _claim(scenario: Scenario, folder: Path) -> Iterator[None]:
-    """Take a new or empty folder, or one with this very run in it. Any other is left as it is."""
-    path, table = folder / SETTINGS, scenario.model_dump(mode="json", exclude_none=True)
-    if folder.exists() and (not folder.is_dir() or (not path.exists() and _has_files(folder))):
-        raise InputError(f"{folder} already holds other files. Give --out a new or empty folder.")
-    with ExitStack() as held:
+def _opened(scenario: Scenario, folder: Path, origin: Origin | None) -> Iterator[Scenario]:
+    """Claim the folder, and yield the settings to run under. After bad input, a new run leaves no trace."""
+    with writing_to(folder):
+        existed = folder.exists()
+    with claim(folder, SETTINGS, RUN_FILES):
+        require_own_state(folder)
+        had_settings, had_run = (folder / SETTINGS).exists(), holds_run(folder)
+        if had_settings:
+            scenario = saved_scenario(scenario, folder, origin)
+        else:
+            with writing_to(folder):
+                save_settings(scenario, folder, origin)
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            held.enter_context(FileLock(folder / LOCK, timeout=0))
-            if not path.exists():
-                write_atomically(path, tomli_w.dumps(table).encode())
-        except Timeout as error:
-            raise InputError(f"Another run is under way in {folder}. Wait for it, or give another --out.") from error
-        except OSError as error:
-            raise InputError(f"{folder}: {error.strerror}. Give --out a folder that you can write to.") from error
-        old, new = dict(leaves(read_toml(path))), dict(leaves(table))
-        for key in sorted(old.keys() | new.keys(), key=lambda key: (key != "method", key)):
-            if old.get(key) != new.get(key):
-                raise InputError(
-                    f"{folder} holds a different run: its {key} is {old.get(key)!r}, not {new.get(key)!r}. "
-                    f"Give --out a new folder, or give {path} as the scenario to go on with that run."
-                )
-        yield
-
-
-def _has_files(folder: Path) -> bool:
-    return any(not path.name.startswith((LOCK, f".{SETTINGS}")) for path in folder.iterdir())
+            yield scenario
+        except InputError:
+            if not (had_run or _has_learnt(folder)):
+                discard_run(folder, and_settings=not had_settings, and_folder=not existed)
+            raise
 
 
 def _energy_only(scenario: Scenario, folder: Path, progress: Progress, report: bool) -> dict[str, Any]:
@@ -119,13 +120,13 @@ def _energy_only(scenario: Scenario, folder: Path, progress: Progress, report: b
 
 
 def _learn(scenario: Scenario, folder: Path, progress: Progress, report: bool) -> dict[str, Any]:
-    devices = build_devices(scenario)
+    devices, cache = build_devices(scenario), cache_folder(folder)
     with open_transport(scenario.transport, [device.name for device in devices]) as transport:
-        fleet = Fleet(scenario, devices, folder, transport)
+        fleet = Fleet(scenario, devices, folder, cache, transport)
         # Idle BLAS threads spin, and the perceptrons' products are too small to share out.
         with closing(fleet.store), one_blas_thread() if scenario.task.name in TABLE_TASKS else nullcontext():
             fleet.run(progress)
-            facts = summary.summarise(fleet)
+            facts = summarise(fleet)
             csv_tables.write_tables(fleet.store, folder, sums := sums_by_node(fleet.store))
             if report:
                 from sunfed_coordinator.report import page
@@ -135,7 +136,7 @@ def _learn(scenario: Scenario, folder: Path, progress: Progress, report: bool) -
                 )
     if _has_learnt(folder):
         _write_model(folder)
-    shutil.rmtree(folder / "work", ignore_errors=True)  # caches, which only a run under way has a use for
+    shutil.rmtree(folder / CACHE, ignore_errors=True)  # only a run under way has a use for it
     return facts
 
 
@@ -148,4 +149,4 @@ def _write_model(folder: Path) -> None:
     card, model, _ = load_adopted(folder)
     classes = json.dumps(codec.unpack_names(model.pop(codec.CLASSES)))
     metadata = {"version": str(FORMAT_VERSION), "card": card.model_dump_json(), "classes": classes}
-    (folder / "model.safetensors").write_bytes(safetensors.numpy.save(model, metadata))
+    (folder / MODEL).write_bytes(safetensors.numpy.save(model, metadata))

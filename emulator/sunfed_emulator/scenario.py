@@ -1,18 +1,23 @@
 """A scenario: the settings of one emulated run."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
 from pydantic import Field, model_validator
 
-from sunfed.config.loader import parse_overrides, read_toml, validate
+from sunfed.config.loader import Table, known_part, leaves, parse_overrides, read_toml, validate
 from sunfed.config.task import TABLE_TASKS, ComputeSettings, TaskSettings, folder_fault
 from sunfed.errors import InputError
 from sunfed_agent.control.settings import BudgetSettings
 from sunfed_coordinator.state.trial import Trial
 from sunfed_emulator.hardware.settings import CitySettings, FleetSettings, LinkSettings
+from sunfed_emulator.run_folder import SETTINGS, holds_run
 from sunfed_emulator.solar import SolarSettings
+
+_warn_once = cache(logging.getLogger(__name__).warning)
 
 BUNDLED = Path(__file__).parent / "scenarios"
 
@@ -61,9 +66,29 @@ class Scenario(Trial):
         return self
 
 
-def load_scenario(name_or_path: str, assignments: Iterable[str] = ()) -> Scenario:
+def load_scenario(
+    name_or_path: str, overrides: Table | Iterable[str] = (), options: Mapping[str, str] | None = None
+) -> Scenario:
+    """`overrides` are a table, or texts as for --set. `options` are as for `validate`."""
+    path = find_scenario(name_or_path)
+    table = overrides if isinstance(overrides, dict) else parse_overrides(overrides)
+    return validate(Scenario, read_scenario(path), path, table, options=options)
+
+
+def find_scenario(name_or_path: str) -> Path:
     bundled = {path.stem: path for path in sorted(BUNDLED.glob("*.toml"))}
     path = bundled.get(name_or_path, Path(name_or_path))
     if not path.exists():
         raise InputError(f"There is no scenario {name_or_path}. Give a TOML file, or one of: {', '.join(bundled)}.")
-    return validate(Scenario, read_toml(path), path, parse_overrides(assignments))
+    return path
+
+
+def read_scenario(path: Path) -> Table:
+    """A run's own settings may hold keys that only the release which began it had."""
+    table = read_toml(path)
+    if path.name != SETTINGS or not holds_run(path.parent):
+        return table
+    known = known_part(Scenario, table)
+    if unknown := sorted(dict(leaves(table)).keys() - dict(leaves(known)).keys()):
+        _warn_once(f"{path.absolute()}: ignoring {', '.join(unknown)}, which this release does not have.")
+    return known

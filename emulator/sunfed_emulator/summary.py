@@ -1,90 +1,65 @@
-"""A run's figures, as data and in words."""
+"""The figures that every run has, and a run's summary in words."""
 
-from collections import Counter
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from sunfed.protocol.history import Contribution, Round, Turn
-from sunfed.units import DAY_S, WH_J
+from sunfed import formatting
+from sunfed.units import DAY_S, HOUR_S, WH_J
 from sunfed_emulator.devices import Device
-from sunfed_emulator.fleet.simulation import Fleet
+from sunfed_emulator.hardware.supply import Supply
 from sunfed_emulator.scenario import Scenario
 
 
-def summarise(fleet: Fleet) -> dict[str, Any]:
-    scenario, devices, progress = fleet.scenario, fleet.devices, fleet.coordinator.state.progress
-    rounds: list[Round] = [row.record for row in fleet.store.history(Round)]
-    updates: list[Contribution] = [row.record for row in fleet.store.history(Contribution)]
-    configs = [update.config for update in updates if update.config]
-    taught = Counter(update.node for update in updates if update.work != "check")
-    teaching_rounds = sum(round_.work != "check" for round_ in rounds)
-    node_time_s = len(devices) * fleet.clock.now_s
-    blackout_ratio = sum(device.supply.off_s for device in devices) / node_time_s
-    score, by_node = rounds[-1].score if rounds else None, _by_node(fleet)
-    reached = (round_.number for round_ in rounds if (_accuracy(round_) or 0) >= scenario.target_accuracy)
+def common_facts(scenario: Scenario, devices: Sequence[Device], days: float) -> dict[str, Any]:
+    """What the hardware tells, whether or not a model is learnt."""
+    supplies = [device.supply for device in devices]
+    nodes, node_time_s = [supply.facts() for supply in supplies], len(devices) * days * DAY_S
+    blackout_ratio = sum(supply.off_s for supply in supplies) / node_time_s
+    sun_notes = dict.fromkeys(note for supply in supplies for note in supply.sun.notes)
     return {
         "method": scenario.method,
         "task": scenario.task.name,
         "seed": scenario.seed,
         "nodes": len(devices),
-        "days": fleet.clock.now_s / DAY_S,
-        "rounds": len(rounds),
-        "accuracy": _accuracy(rounds[-1]) if rounds else None,
-        "validation": score.validation if score else None,
-        "rounds_to_target": next(reached, None),
+        "days": days,
         "blackout_ratio": blackout_ratio,
-        "awake_ratio": 1 - blackout_ratio - sum(device.supply.asleep_s for device in devices) / node_time_s,
-        "participation_ratio": taught.total() / (len(devices) * teaching_rounds) if teaching_rounds else 0.0,
-        "active_nodes": taught.total() / teaching_rounds if teaching_rounds else 0.0,
-        "jain_index": jain_index([taught[device.name] for device in devices]),
-        "below_floor": sum(_is_below_floor(device, scenario) for device in devices),
-        "mean_epochs": sum(config.epochs for config in configs) / len(configs) if configs else None,
-        **dict(fleet.totals()),
-        "hours_slept": sum(node["hours_slept"] for node in by_node.values()),
-        "battery_cycles": sum(node["battery_cycles"] for node in by_node.values()) / len(devices),
-        "spilled_wh": sum(node["spilled_wh"] for node in by_node.values()),
-        "work_scale": scenario.fleet.work_scale,
+        "awake_ratio": max(0.0, 1 - blackout_ratio - sum(supply.asleep_s for supply in supplies) / node_time_s),
+        "learning_energy_j": sum(supply.learning_j for supply in supplies),
+        "hours_slept": sum(node["hours_slept"] for node in nodes),
+        "battery_cycles": sum(node["battery_cycles"] for node in nodes) / len(devices),
+        "spilled_wh": sum(node["spilled_wh"] for node in nodes),
         "profile": ", ".join(dict.fromkeys(device.profile.board for device in devices)),
         "profile_source": " and ".join(sorted({device.profile.source for device in devices})),
-        "solar_notes": list(dict.fromkeys(note for device in devices for note in device.supply.sun.notes)),
-        "model": progress.adopted.weights.model if progress and progress.adopted else None,
-        "by_node": by_node,
+        "solar_notes": [*sun_notes, *frost_notes(supplies, days)],
     }
 
 
-def jain_index(shares: Sequence[float]) -> float | None:
-    """1 when all took part equally often, and 1/n when one of n did everything."""
-    return sum(shares) ** 2 / (len(shares) * sum(share**2 for share in shares)) if any(shares) else None
+def frost_notes(supplies: Sequence[Supply], days: float) -> list[str]:
+    """Frost can decide a result, and only some traces have temperatures, so a report says when it played a part."""
+    hours = {_frost_hours(supply, days) for supply in supplies if not supply.mains}
+    if not any(hours):
+        return []
+    return [
+        f"In {'up to ' if len(hours) > 1 else ''}{max(hours):,.0f} h of daylight it was below "
+        f"{supplies[0].fleet.charge_min_c:g} °C and the battery took no charge. "
+        "For a heated or lead-acid battery, lower fleet.charge_min_c."
+    ]
 
 
-def _accuracy(round_: Round) -> float | None:
-    """On the coordinator's test data or, if it has none, on the nodes' own test splits."""
-    return round_.score.test if round_.accuracy is None and round_.score else round_.accuracy
-
-
-def _is_below_floor(device: Device, scenario: Scenario) -> bool:
-    battery = device.supply.battery
-    return battery.stored_j < scenario.selection.floor_share * scenario.fleet.start_charge * battery.capacity_j
-
-
-def _by_node(fleet: Fleet) -> dict[str, Any]:
-    outcomes: dict[str, Counter[str]] = {device.name: Counter() for device in fleet.devices}
-    for node, _, turn in fleet.store.history(Turn):
-        if not turn.unasked:
-            outcomes[node][turn.did] += 1
-    return {
-        name: {"sat_out": counts.pop("", 0), "configurations": dict(counts.most_common()), **device.supply.facts()}
-        for device, (name, counts) in zip(fleet.devices, outcomes.items(), strict=True)
-    }
+def _frost_hours(supply: Supply, days: float) -> float:
+    sun, limit_c = supply.sun, supply.fleet.charge_min_c
+    first = round(-sun.begin_s / sun.step_s)
+    steps = zip(sun.power_w, sun.air_c or (), strict=False)
+    in_run = itertools.islice(steps, first, first + round(days * DAY_S / sun.step_s))
+    return sum(power_w > 0 and air_c < limit_c for power_w, air_c in in_run) * sun.step_s / HOUR_S
 
 
 def describe(facts: dict[str, Any]) -> dict[str, str]:
     """The headline figures, for the terminal and the report alike."""
     if facts["task"] == "none":
-        from sunfed_emulator.energy import energy_run
-
-        return energy_run.describe(facts)
-    energy_j, accuracy = facts["learning_energy_j"], facts["accuracy"]
+        return _describe_energy(facts)
+    accuracy = facts["accuracy"]
     return {
         "Method": f"{facts['method']} on {facts['task']}, {facts['nodes']} nodes",
         "Rounds": f"{facts['rounds']} in {facts['days']:.3g} days",
@@ -92,21 +67,43 @@ def describe(facts: dict[str, Any]) -> dict[str, str]:
         "Participation": f"{facts['participation_ratio']:.1%}",
         "Blackout": f"{facts['blackout_ratio']:.1%} of node time",
         "Asleep": f"{facts['hours_slept']:,.0f} node hours",
-        "Learning energy": f"{energy_j / WH_J:,.1f} Wh" if energy_j > 10 * WH_J else f"{energy_j:,.1f} J",
+        "Learning energy": formatting.energy(facts["learning_energy_j"]),
         "Traffic": f"{facts['bytes_up'] / 1e6:,.1f} MB up, {facts['bytes_down'] / 1e6:,.1f} MB down",
     }
 
 
-def caveats(facts: dict[str, Any]) -> list[str]:
-    if facts["task"] == "none":
-        from sunfed_emulator.energy import energy_run
+def _describe_energy(facts: dict[str, Any]) -> dict[str, str]:
+    nodes, share = facts["nodes"], facts["oracle_share"]
+    fleet, each = (f"{nodes} nodes", " for each node") if nodes > 1 else ("1 node", "")
+    daily_wh = facts["learning_energy_j"] / WH_J / nodes / facts["days"]
+    against = "the oracle could not train either" if share is None else f"{share:.1%} of the oracle's"
+    return {
+        "Method": f"{facts['method']} (rule {facts['rule']}), {fleet}, {facts['days']} days",
+        "Blackout": f"{facts['blackout_ratio']:.2%} of node time; the oracle {facts['oracle_blackout_ratio']:.2%}",
+        "Awake": f"{facts['awake_ratio']:.1%} of node time; the oracle {facts['oracle_awake_ratio']:.1%}",
+        "Slept": f"{facts['hours_slept'] / nodes:,.0f} h{each}",
+        "Training": f"{daily_wh:,.1f} Wh a day{each}; {against}",
+        "Spilled": f"{facts['spilled_ratio']:.0%} of the sun",
+        "Battery cycles": f"{facts['battery_cycles']:,.0f}{each}",
+    }
 
-        return energy_run.caveats(facts)
+
+def caveats(facts: dict[str, Any]) -> list[str]:
+    table = f"the {facts['profile_source']} cost table for {facts['profile']}"
+    if facts["task"] == "none":
+        return [
+            f"Energy is emulated, and training draws the watts of {table}.",
+            "The oracle knows the weather to come. It puts being awake first, "
+            "so a rule that sleeps more can train more.",
+            *facts["solar_notes"],
+        ]
     scale = facts["work_scale"]
     scaled = "training's time and energy are " + ("not scaled" if scale == 1 else "multiplied by this for every method")
-    return [
-        f"Joules are emulated, from the {facts['profile_source']} cost table for {facts['profile']}.",
+    notes = [
+        f"Joules are emulated, from {table}.",
         f"fleet.work_scale is {scale:,.10g}: {scaled}.",
         *facts["solar_notes"],
-        *[f"No model was learnt by {facts['method']}. rounds.csv and turns.csv say why."] * (not facts["model"]),
     ]
+    if not facts["model"]:
+        notes.append(f"No model was learnt by {facts['method']}. rounds.csv and turns.csv say why.")
+    return notes

@@ -9,11 +9,12 @@ import tomli_w
 
 from sunfed.config.methods import PRESETS
 from sunfed.errors import InputError
+from sunfed.learning.jobs import check
 from sunfed_coordinator.saved_model import load_state
-from sunfed_emulator.fleet import simulation
 from sunfed_emulator.run import emulate
 from sunfed_emulator.scenario import load_scenario
 from support import tiny_models
+from support.interrupting import interrupt_at
 
 CONTRACT = {"method", "rounds", "accuracy", "blackout_ratio", "awake_ratio", "participation_ratio"}
 CONTRACT |= {"learning_energy_j", "bytes_up", "bytes_down", "wall_s", "cpu_s"}
@@ -53,25 +54,17 @@ def test_nodes_that_always_train_black_out_and_come_back(tmp_path):
 
 @pytest.mark.parametrize("method", ["sunfed", "energy-adaptive"])
 def test_an_interrupted_run_goes_on_where_it_was(tmp_path, monkeypatch, method):
-    scenario = demo(f"method={method}", "days=8", "fleet.work_scale=2000", "solar.start=06-01")
+    scenario = demo(f"method={method}", "days=8", "rounds=20", "fleet.work_scale=2000", "solar.start=06-01")
     unbroken = emulate(scenario, tmp_path / "unbroken", report=False)
-    observe = simulation.Fleet._observe
-
-    def interrupt(self, row):
-        observe(self, row)
-        if self.latest and self.latest.number == 4:
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(simulation, "SAVE_EVERY_S", -1)
-        patch.setattr(simulation.Fleet, "_observe", interrupt)
-        emulate(scenario, tmp_path / "run", report=False)
+    with pytest.raises(KeyboardInterrupt):
+        emulate(scenario, tmp_path / "run", interrupt_at(monkeypatch, 4), report=False)
     resumed = emulate(scenario, tmp_path / "run", report=False)
 
     with (tmp_path / "run" / "rounds.csv").open() as file:
         assert [int(row["round"]) for row in csv.DictReader(file)] == list(range(1, resumed["rounds"] + 1))
     assert resumed["accuracy"] == pytest.approx(unbroken["accuracy"], abs=0.02)
-    assert resumed["learning_energy_j"] == pytest.approx(unbroken["learning_energy_j"], rel=0.3)
+    assert resumed["learning_energy_j"] == pytest.approx(unbroken["learning_energy_j"], rel=0.05)
+    assert resumed["model"] == unbroken["model"] or method == "sunfed"
     assert emulate(scenario, tmp_path / "run") == resumed
 
 
@@ -121,16 +114,16 @@ def test_a_fault_in_a_run_that_was_taken_up_again_deletes_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("length", ["days=1", "rounds=2"])
-def test_a_run_that_is_interrupted_while_it_writes_its_results_ends_the_same(tmp_path, monkeypatch, length):
+def test_a_run_that_is_interrupted_before_it_writes_its_results_ends_the_same(tmp_path, length):
     scenario, reached = demo(length, "solar.start=06-01", "fleet.start_charge=1"), {}
 
-    def interrupt(folder):
-        reached["model"] = load_state(folder).progress.adopted.weights.model
-        raise KeyboardInterrupt
+    def interrupt(share, _latest):
+        if share == 1 and load_state(tmp_path).progress:
+            reached["model"] = load_state(tmp_path).progress.adopted.weights.model
+            raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("sunfed_emulator.run._write_model", interrupt)
-        emulate(scenario, tmp_path, report=False)
+    with pytest.raises(KeyboardInterrupt):
+        emulate(scenario, tmp_path, interrupt, report=False)
     assert emulate(scenario, tmp_path, report=False)["model"] == reached["model"]
 
 
@@ -139,6 +132,6 @@ def test_the_examples_run(tmp_path, monkeypatch, name):
     monkeypatch.chdir(Path(__file__).parents[2] / "examples" / "tasks")
     monkeypatch.setattr(sys, "path", list(sys.path))
     # Ranges take an ONNX export at every validation, which is most of these runs' time.
-    monkeypatch.setattr("sunfed.learning.jobs.evaluation._ranges", lambda *_: np.zeros((0, 2), np.float32))
+    monkeypatch.setattr(check, "_ranges", lambda *_: np.zeros((0, 2), np.float32))
     facts = emulate(load_scenario(f"{name}.toml", ["compute.threads=1", "rounds=4"]), tmp_path, report=False)
     assert facts["rounds"] == 4 and facts["accuracy"] > 0.6 and (tmp_path / "model.safetensors").exists()

@@ -2,11 +2,12 @@ import csv
 
 import pytest
 
+from sunfed.config.loader import parse_overrides
 from sunfed.config.task import TaskSettings
 from sunfed.data.split_folder import split
 from sunfed.errors import InputError
 from sunfed_emulator import api
-from sunfed_emulator.compare.plan import Request, plan, rehearse
+from sunfed_emulator.compare.plan import Request, dry_run, plan
 from support import tiny_models
 
 
@@ -64,7 +65,7 @@ def test_a_comparison_checks_each_nodes_folder_and_needs_no_training_data_at_the
 
     def check(node, coordinator):
         settings = ["task.name=folder", f"task.data={coordinator}", "fleet.nodes=1", f'fleet.data=["{node}"]']
-        rehearse(runs := plan(Request("demo", [], 1, settings, {})))
+        dry_run(runs := plan(Request("demo", [], 1, parse_overrides(settings), {})))
         return runs[0].scenario.task.data
 
     assert [check("gate", "office"), check("gate", "")] == [str(tmp_path / "office"), None]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sunfed import extras
+from sunfed.formatting import span
 from sunfed_cli.options import Overrides
 
 if TYPE_CHECKING:
@@ -40,28 +41,29 @@ def command(
     from rich.console import Console
     from rich.progress import BarColumn, Progress
 
+    from sunfed.config.loader import parse_overrides
     from sunfed_emulator.compare.comparison import compare
     from sunfed_emulator.compare.plan import Request, parse_sweeps, split_values
     from sunfed_emulator.compare.tally import Status
 
     names = [name for listed in methods or () for name in split_values(listed)]
-    request = Request(scenario, names, seeds, overrides or (), parse_sweeps(sweep or ()))
+    request = Request(scenario, names, seeds, parse_overrides(overrides or ()), parse_sweeps(sweep or ()))
     folder = out or Path("runs", f"{Path(scenario).stem}-compare")
-    console, told = Console(stderr=True), -1
+    console, shown_tenths = Console(stderr=True), -1
     with Progress(
         BarColumn(), "{task.description}", console=console, transient=True, disable=not console.is_terminal
     ) as bar:
         task = bar.add_task("Checking the settings", total=1.0)
 
         def show(status: Status) -> None:
-            nonlocal told
-            left = "timing the first" if status.remaining_s is None else f"about {_duration(status.remaining_s)} left"
+            nonlocal shown_tenths
+            left = "timing the first" if status.remaining_s is None else f"about {span(status.remaining_s)} left"
             text = f"{status.ended} of {status.runs} runs, {status.at_once} at once, {left}"
             bar.update(task, completed=status.share, description=text)
             tenths = 10 * status.ended // status.runs
-            if not console.is_terminal and status.remaining_s is not None and tenths > told:
+            if not console.is_terminal and status.remaining_s is not None and tenths > shown_tenths:
                 console.print(text, highlight=False)
-                told = tenths
+                shown_tenths = tenths
 
         try:
             comparison = compare(request, folder, jobs, ray, show)
@@ -71,12 +73,6 @@ def command(
     _print_results(comparison)
     if comparison.failures:
         raise typer.Exit(1)
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{max(1, seconds):.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
 def _print_table(console: "Console", rows: list[dict[str, str]]) -> None:
@@ -105,10 +101,9 @@ def _print_results(comparison: "Comparison") -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if comparison.groups:
         _print_table(console, table(comparison.groups))
-        skipped = [f"{comparison.skipped} of {len(comparison.runs)} runs had finished before."] * bool(
-            comparison.skipped
-        )
-        console.print(*comparison.notes, *skipped, sep="\n", soft_wrap=True)
+        console.print(*comparison.notes, sep="\n", soft_wrap=True)
+        if comparison.skipped:
+            console.print(f"{comparison.skipped} of {len(comparison.runs)} runs had finished before.", soft_wrap=True)
         console.print(f"Report: {comparison.folder / 'report.html'}", soft_wrap=True)
     for failure in comparison.failures[:MAX_FAILURES_SHOWN]:
         typer.echo(f"sunfed: {failure}", err=True)

@@ -26,15 +26,18 @@ def command(
 ) -> None:
     """Run a fleet in virtual time, with real training."""
     extras.require("emulator")
+    from sunfed.config.loader import parse_overrides
     from sunfed_emulator import run
+    from sunfed_emulator.resuming import Origin
     from sunfed_emulator.scenario import load_scenario
 
-    settings = load_scenario(scenario, overrides or ())
+    changes = parse_overrides(overrides or ())
+    settings = load_scenario(scenario, changes)
     numbered = (Path("runs", f"{Path(scenario).stem}-{number}") for number in itertools.count(1))
     folder = out or next(path for path in numbered if not path.exists())
     try:
         with _progress_bar() as show:
-            facts = run.emulate(settings, folder, show)
+            facts = run.emulate(settings, folder, show, origin=Origin.of(scenario, changes))
     except KeyboardInterrupt:
         print(f"Interrupted. To go on, run the same command with --out {folder}", file=sys.stderr)
         raise

@@ -27,7 +27,7 @@ def command(
     if out and (out.suffix.lower() != ".onnx" or out.is_dir() or not out.parent.is_dir()):
         raise InputError(f"--out {out}: give a file name that ends in .onnx, in a folder that exists")
     adopted = load_adopted(run)
-    path = out or run / f"model{'-int8' * int8}.onnx"
+    path = out or run / ("model-int8.onnx" if int8 else "model.onnx")
     exported = export(adopted.card, adopted.model, int8, adopted.ranges, calibrate)
     try:
         write_atomically(path, exported.onnx)

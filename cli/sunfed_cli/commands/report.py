@@ -20,7 +20,7 @@ def command(
     from sunfed.protocol.messages import COORDINATOR
     from sunfed.storage.store import FILE_NAME, Store
     from sunfed_cli.status_view import locate
-    from sunfed_coordinator.report import csv_tables, overview, page
+    from sunfed_coordinator.report import csv_tables, outputs, overview, page
 
     folder, _ = locate(run)
     if not (folder / FILE_NAME).exists():
@@ -40,10 +40,9 @@ def command(
         elif overview.emulated_nodes(store):
             caveats = ["This run is unfinished. Its joules are emulated, under the settings in settings.toml."]
         out = out or (folder if overview.emulated_nodes(store) else Path("report"))
-        try:
+        with outputs.writing_to(out):
+            outputs.require_ours(out, outputs.REPORT_FILES)
             out.mkdir(parents=True, exist_ok=True)
             csv_tables.write_tables(store, out, sums := overview.sums_by_node(store))
             page.write_page(store, out / "report.html", headlines, caveats, sums, folder)
-        except OSError as error:
-            raise InputError(f"{out}: {error.strerror}. Give --out a folder that you can write to.") from error
     print(f"Report: {out / 'report.html'}")

@@ -30,16 +30,18 @@ def command(
     from rich.progress import track
     from rich.table import Table
 
-    from sunfed.config.loader import validate
+    from sunfed.config.loader import merge, parse_overrides, validate
+    from sunfed_coordinator.report.outputs import PAGE, require_ours
     from sunfed_emulator.energy import sizing
     from sunfed_emulator.scenario import load_scenario
 
     if out.suffix != ".html":  # a slip here must not overwrite the trace
         raise InputError(f"--out {out}: the plot is a web page. Give a name that ends in .html.")
+    require_ours(out.parent, {out.name: PAGE})
     wanted = {"awake": awake, "train_days": train_days, "battery_wh": battery_wh or ()}
     needs = validate(sizing.Needs, wanted, Path("size"))
-    given = [f"solar.trace={json.dumps(trace, ensure_ascii=False)}", f"fleet.base_load_w={load_w}"]
-    site = sizing.Site(load_scenario("energy-year", [*given, f"fleet.train_wh={train_wh}", *(overrides or ())]), needs)
+    given = {"solar": {"trace": trace}, "fleet": {"base_load_w": load_w, "train_wh": train_wh}}
+    site = sizing.Site(load_scenario("energy-year", merge(given, parse_overrides(overrides or ()))), needs)
     errors = Console(stderr=True)
     steps = len(site.batteries_wh())
     designs = dict(

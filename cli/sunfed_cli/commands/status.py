@@ -42,7 +42,7 @@ def command(
                 flush=True,
             )
         else:
-            print("\n".join(status_view.lines(view)) + "\n" * watch, flush=True)
+            print("\n".join(status_view.lines(view)), end="\n\n" if watch else "\n", flush=True)
         if not watch:
             raise typer.Exit(1 if view.problems else 0)
         time.sleep(WATCH_S)

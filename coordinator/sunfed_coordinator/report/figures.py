@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from sunfed.formatting import printable
+from sunfed.formatting import energy_unit, printable
 from sunfed.service.status import Timeline
 from sunfed.storage.store import Row
 from sunfed.units import DAY_S, WH_J
@@ -16,6 +16,8 @@ from sunfed_coordinator.state.node_reports import NodeTotals
 Figure = dict[str, Any]
 
 BLUE, ORANGE, GREEN, GREY, PURPLE = "#0072b2", "#d55e00", "#009e73", "#767676", "#a4508b"
+AMBER, SKY, BLACK = "#e69f00", "#56b4e9", "#000000"
+PALETTE = (BLUE, ORANGE, GREEN, PURPLE, AMBER, SKY, BLACK, GREY)
 YELLOW, PALE = "rgba(240,190,30,.4)", "#c9ced6"
 MAX_LABELS = 30
 MAX_LABEL_CHARS = 18
@@ -26,16 +28,22 @@ def label(text: str) -> str:
     return html.escape(printable(text), quote=False)
 
 
-def _figure(data: Iterable[Figure], x_title: str, y_title: str, height_px: int = 260, **y_axis: Any) -> Figure:
+def plot(data: Iterable[Figure], x_title: str, y_title: str, height_px: int = 260, **y_options: Any) -> Figure:
+    """The layout that every plot starts from. Traces without a value are left out."""
+    traces = [trace for trace in data if any(value is not None for value in trace["y"])]
     layout = {
         "height": height_px,
         "margin": {"l": 56, "r": 12, "t": 30, "b": 44},  # automatic margins would have each plot drawn twice
-        "showlegend": True,
-        "legend": {"orientation": "h", "y": 1, "yanchor": "bottom"},
+        "showlegend": any("name" in trace for trace in traces),
+        "legend": {"orientation": "h", "y": 1, "yanchor": "bottom", "traceorder": "normal"},
         "xaxis": {"title": {"text": x_title, "standoff": 6}, "zeroline": False},
-        "yaxis": {"title": {"text": y_title, "standoff": 6}, "rangemode": "tozero", **y_axis},
+        "yaxis": y_axis(y_title, **y_options),
     }
-    return {"data": [trace for trace in data if any(value is not None for value in trace["y"])], "layout": layout}
+    return {"data": traces, "layout": layout}
+
+
+def y_axis(title: str, **options: Any) -> Figure:
+    return {"title": {"text": title, "standoff": 6}, "rangemode": "tozero", **options}
 
 
 def _line(name: str, x: Sequence[Any], y: Sequence[float | None], color: str, **line: Any) -> Figure:
@@ -47,17 +55,13 @@ def _short(value: float | None, divisor: float = 1.0) -> float | None:
     return None if value is None else float(f"{value / divisor:.4g}")
 
 
-def _energy_unit(largest_j: float) -> tuple[str, float]:
-    return ("Wh", WH_J) if largest_j >= WH_J else ("J", 1.0)
-
-
 def _accuracy(rounds: Sequence[Row], x: Sequence[Any], x_title: str) -> Figure:
     scores = [accuracies(row.record) for row in rounds]
     data = [
         _line("Test", x, [_short(test) for test, _ in scores], BLUE),
         _line("Validation", x, [_short(validation) for _, validation in scores], ORANGE, dash="dot"),
     ]
-    return _figure(data, x_title, "Accuracy", tickformat=".0%", hoverformat=".1%", range=[0, 1.02])
+    return plot(data, x_title, "Accuracy", tickformat=".0%", hoverformat=".1%", range=[0, 1.02])
 
 
 def _numbers(rounds: Sequence[Row]) -> list[int]:
@@ -70,7 +74,7 @@ def accuracy_by_round(rounds: Sequence[Row]) -> Figure:
 
 def accuracy_by_energy(rounds: Sequence[Row], totals: Sequence[Row]) -> Figure:
     spent_j = [row.record["learning_energy_j"] for row in totals]
-    unit, unit_j = _energy_unit(max(spent_j, default=0))
+    unit, unit_j = energy_unit(max(spent_j, default=0))
     return _accuracy(rounds, [round(energy_j / unit_j, 4) for energy_j in spent_j], f"Learning energy, {unit}")
 
 
@@ -97,7 +101,7 @@ def accuracy_by_class(by_class: Mapping[str, tuple[float | None, float | None]])
         _bars("Validation", [_short(by_class[name][1]) for name in names], ORANGE),
     ]
     title = f"The weakest {MAX_LABELS} of {len(by_class):,} classes" if cut else "Class"
-    return _name_axis(_figure(data, title, "Accuracy", tickformat=".0%", range=[0, 1.02]), names)
+    return _name_axis(plot(data, title, "Accuracy", tickformat=".0%", range=[0, 1.02]), names)
 
 
 def nodes_by_round(rounds: Sequence[Row]) -> Figure:
@@ -105,7 +109,7 @@ def nodes_by_round(rounds: Sequence[Row]) -> Figure:
         return _line(name, _numbers(rounds), [row.record[key] for row in rounds], color, shape="hvh", **line)
 
     data = [count("Offered", "offers", PALE, width=6), count("Invited", "invited", GREY, dash="dot")]
-    return _figure([*data, count("Sent an update", "updates", GREEN)], "Round", "Nodes")
+    return plot([*data, count("Sent an update", "updates", GREEN)], "Round", "Nodes")
 
 
 def turns_by_node(sums: Mapping[str, NodeTotals]) -> Figure:
@@ -118,8 +122,8 @@ def turns_by_node(sums: Mapping[str, NodeTotals]) -> Figure:
     ]
     if many:  # one shape draws much faster than a thousand
         data = [trace | {"type": "scatter", "stackgroup": "turns", "line": {"width": 0}} for trace in data]
-    figure = _figure(data, "Nodes, the most active first" if many else "Node", "Turns")
-    figure["layout"] |= {"barmode": "stack", "legend": figure["layout"]["legend"] | {"traceorder": "normal"}}
+    figure = plot(data, "Nodes, the most active first" if many else "Node", "Turns")
+    figure["layout"]["barmode"] = "stack"
     return _name_axis(figure, names)
 
 
@@ -127,7 +131,7 @@ def traffic(rounds: Sequence[Row], totals: Sequence[Row]) -> Figure:
     def total(name: str, key: str, color: str) -> Figure:
         return _line(name, _numbers(rounds), [_short(row.record[key], 1e6) for row in totals], color)
 
-    return _figure([total("From nodes", "bytes_up", BLUE), total("To nodes", "bytes_down", ORANGE)], "Round", "MB")
+    return plot([total("From nodes", "bytes_up", BLUE), total("To nodes", "bytes_down", ORANGE)], "Round", "MB")
 
 
 def predicted_against_metered(turns: Sequence[Row]) -> Figure:
@@ -136,7 +140,7 @@ def predicted_against_metered(turns: Sequence[Row]) -> Figure:
     points = {"name": "A job", "x": planned, "y": metered, "mode": "markers", "marker": {"color": BLUE, "opacity": 0.6}}
     points["hovertext"] = [label(row.owner) for row in turns]
     equal = _line("As predicted", ends, ends, GREY, dash="dot") | {"mode": "lines"}
-    return _figure([equal, points], "Predicted, J", "Metered, J")
+    return plot([equal, points], "Predicted, J", "Metered, J")
 
 
 def node(hours: Sequence[Row], marks: Mapping[str, Sequence[tuple[float, str]]], timeline: Timeline) -> Figure:
@@ -161,7 +165,7 @@ def node(hours: Sequence[Row], marks: Mapping[str, Sequence[tuple[float, str]]],
         trace = {"name": name, "x": [place(at_s) for at_s, _ in marks[name]], "y": [-height] * len(marks[name])}
         trace |= {"hovertext": [label(text) for _, text in marks[name]], "hoverinfo": "text", "yaxis": "y2"}
         data.append(trace | {"mode": "markers", "marker": {"size": 7, "color": color, "symbol": symbol}})
-    figure = _figure(data, "Day" if timeline.to_wall_s is None else "", "Wh", 330, domain=[0.46, 1])
+    figure = plot(data, "Day" if timeline.to_wall_s is None else "", "Wh", 330, domain=[0.46, 1])
     layout, has_power = (
         figure["layout"],
         any("yaxis" not in trace or trace["yaxis"] == "y3" for trace in figure["data"]),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args
 
 import tomli
-from pydantic import AfterValidator, BaseModel, ValidationError, ValidationInfo
+from pydantic import BaseModel, ValidationError, ValidationInfo, ValidatorFunctionWrapHandler, WrapValidator
 
 from sunfed.errors import InputError
 from sunfed.records import Record
@@ -18,12 +18,24 @@ SettingsT = TypeVar("SettingsT", bound=Record)
 MAX_NAME_BYTES, MAX_PATH_BYTES = 255, 4095  # Linux's
 
 
+class SettingError(InputError):
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class _Typed(str):
+    """Text from an override, as against text from a file."""
+
+
 def locate(value: str, info: ValidationInfo) -> str:
-    """Make a path absolute: from its file's folder if the file gave it, else from the working directory."""
-    context = info.context or {}
-    typed = any(value == given or (isinstance(given, list) and value in given) for given in context.get("typed", ()))
+    """Make a path absolute: from its file's folder if the file gave it, else from the working directory.
+
+    Pass the validator's raw input, which tells the two apart.
+    """
+    base = Path() if isinstance(value, _Typed) else (info.context or {}).get("folder", Path())
     expanded = os.path.expanduser(value)  # noqa: PTH111 - Path's own raises for a user that it does not know
-    return str(_possible((Path() if typed else context.get("folder", Path())).joinpath(expanded).absolute()))
+    return str(_possible(base.joinpath(expanded).absolute()))
 
 
 def _possible(path: Path) -> Path:
@@ -40,12 +52,18 @@ def unset_if_empty(value: Any) -> Any:
     return None if value == "" else value
 
 
-def _locate_unless_named(value: str, info: ValidationInfo) -> str:
-    return locate(value, info) if _possible(Path(value)).suffix or len(Path(value).parts) > 1 else value
+def _location(value: Any, check: ValidatorFunctionWrapHandler, info: ValidationInfo) -> str:
+    check(value)
+    return locate(value, info)
 
 
-Location = Annotated[str, AfterValidator(locate)]
-NameOrLocation = Annotated[str, AfterValidator(_locate_unless_named)]  # a bare word names something bundled
+def _name_or_location(value: Any, check: ValidatorFunctionWrapHandler, info: ValidationInfo) -> str:
+    path = _possible(Path(name := check(value)))
+    return locate(value, info) if path.suffix or len(path.parts) > 1 else name
+
+
+Location = Annotated[str, WrapValidator(_location)]
+NameOrLocation = Annotated[str, WrapValidator(_name_or_location)]  # a bare word names something bundled
 
 
 def read_toml(path: Path) -> Table:
@@ -65,38 +83,74 @@ def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> Table:
     return merged
 
 
+def nested(settings: Mapping[str, Any]) -> Table:
+    """Turn keys such as `a.b` into tables."""
+    table: Table = {}
+    for key, value in settings.items():
+        first, *rest = key.split(".")
+        inner = {".".join(rest): value} if rest else value
+        table = merge(table, {first: nested(inner) if isinstance(inner, Mapping) else inner})
+    return table
+
+
+def parse_value(text: str) -> Any:
+    """TOML, or else plain text, so that names and paths need no quotes."""
+    try:
+        return tomli.loads(f"value = {text}")["value"]
+    except tomli.TOMLDecodeError:
+        return text
+
+
 def parse_overrides(assignments: Iterable[str]) -> Table:
-    """Turn `a.b=VALUE` into tables. VALUE is TOML, or else plain text, so that names and paths need no quotes."""
+    """Turn each `a.b=VALUE` into tables."""
     table: Table = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         if not equals or not key.strip():
             raise InputError(f"--set {assignment}: write KEY=VALUE, such as --set fleet.nodes=5.")
-        try:
-            value = tomli.loads(f"value = {text}")["value"]
-        except tomli.TOMLDecodeError:
-            value = text
-        for part in reversed(key.strip().split(".")):
-            value = {part: value}
-        table = merge(table, value)
+        table = merge(table, nested({key.strip(): parse_value(text)}))
     return table
 
 
 def validate(
-    model: type[SettingsT], table: Table, source: Path, overrides: Table | None = None, needs_data: bool = True
+    model: type[SettingsT],
+    table: Table,
+    source: Path,
+    overrides: Table | None = None,
+    needs_data: bool = True,
+    options: Mapping[str, str] | None = None,
 ) -> SettingsT:
     """Check the table that was read from `source`, with `overrides` laid over it.
 
     A service that can wait for its data, which may be on a disk that is not mounted, sets `needs_data` to False.
+    `options` names the command-line option that gave a key, where that was not --set.
     """
-    typed = dict(leaves(overrides or {}))
-    context = {"folder": source.parent, "typed": list(typed.values()), "needs_data": needs_data}
+    origins = {key: "--set" for key, _ in leaves(overrides or {})} | dict(options or {})
+    context = {"folder": source.parent, "overridden": origins.keys(), "needs_data": needs_data}
     try:
-        return model.model_validate(merge(table, overrides or {}), context=context)
+        return model.model_validate(merge(table, _as_typed(overrides or {})), context=context)
     except ValidationError as error:
         key, problem = _explain(model, error.errors()[0])
-        origin = "--set" if any(f"{name}.".startswith(f"{key}.") for name in typed) else source
-        raise InputError(f"{origin}: {problem}") from error
+        within = (origin for name, origin in origins.items() if f"{name}.".startswith(f"{key}."))
+        raise SettingError(f"{next(within, source)}: {problem}", key) from error
+
+
+def _as_typed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_typed(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_as_typed(inner) for inner in value]
+    return _Typed(value) if isinstance(value, str) else value
+
+
+def known_part(model: type[BaseModel], table: Table) -> Table:
+    """The table without the keys that the model lacks."""
+    known = {}
+    for key, value in table.items():
+        if field := model.model_fields.get(key):
+            section = _section(field.annotation)
+            known[key] = known_part(section, value) if section and isinstance(value, dict) else value
+    return known
 
 
 def leaves(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -2,9 +2,9 @@
 
 import os
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationInfo, ValidatorFunctionWrapHandler, field_validator, model_validator
 
 from sunfed import plugins
 from sunfed.config.loader import Location, locate, unset_if_empty
@@ -52,13 +52,13 @@ class TaskSettings(Record):
     def _known(cls, name: str) -> str:
         return plugins.known(name, BUILT_IN, "a task of your own as my_module:my_task")
 
-    @field_validator("model")
+    @field_validator("model", mode="wrap")
     @classmethod
-    def _name_or_folder(cls, model: str | None, info: ValidationInfo) -> str | None:
+    def _name_or_folder(cls, given: Any, check: ValidatorFunctionWrapHandler, info: ValidationInfo) -> str | None:
         """A folder becomes an absolute path. It need not exist here, since only the coordinator reads it."""
-        if not model:
+        if not (model := check(given)):
             return model
-        folder = locate(model, info)
+        folder = locate(given, info)
         return folder if Path(model).name != model or os.path.isdir(folder) else model  # noqa: PTH112 - never raises
 
     @field_validator("data")

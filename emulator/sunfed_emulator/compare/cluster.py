@@ -26,13 +26,13 @@ _REMEDY = "Give the address that `ray start --head` printed."
 _inputs_here = functools.cache(Inputs)
 
 
-class Parcel(NamedTuple):
+class RemoteResult(NamedTuple):
     beat: Beat
     archive: bytes = b""
 
 
 def run_on_ray(runs: Sequence[Run], folder: Path, tally: Tally, jobs: int | None, address: str) -> None:
-    _knock(address)
+    _require_reachable(address)
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     import ray
 
@@ -50,7 +50,7 @@ def run_on_ray(runs: Sequence[Run], folder: Path, tally: Tally, jobs: int | None
         ray.shutdown()
 
 
-def _knock(address: str) -> None:
+def _require_reachable(address: str) -> None:
     """Ray itself would try a mistyped address for many minutes."""
     host, _, port = address.removeprefix("ray://").rpartition(":")
     try:
@@ -79,28 +79,28 @@ def _work_through(ray: Any, runs: Sequence[Run], folder: Path, tally: Tally, mos
         for promise in ray.wait(list(sent), timeout=1)[0]:
             run = sent.pop(promise)
             try:
-                parcel = ray.get(promise)
+                result = ray.get(promise)
             except ray.exceptions.RayError as error:
-                parcel = Parcel(failure(f"Ray gave up on it: {type(error).__name__}", str(error)))
-            if parcel.archive:
-                _unpack(parcel.archive, folder / run.name)
-            tally.hear(run, parcel.beat)
+                result = RemoteResult(failure(f"Ray gave up on it: {type(error).__name__}", str(error)))
+            if result.archive:
+                _unpack(result.archive, folder / run.name)
+            tally.hear(run, result.beat)
 
 
-def _perform_there(settings: str, digests: dict[str, str]) -> Parcel:
+def _perform_there(settings: str, digests: dict[str, str]) -> RemoteResult:
     try:
         found = _inputs_here().digests(Scenario.model_validate_json(settings))
         if odd := [label for label in digests if found.get(label) != digests[label]]:
             raise InputError(f"{odd[0]} is missing or different there.")
     except (InputError, ValueError) as error:
         remedy = "Give every node the same sunfed, and the same files at the same paths."
-        return Parcel(failure(f"on {socket.gethostname()}: {error} {remedy}"))
+        return RemoteResult(failure(f"on {socket.gethostname()}: {error} {remedy}"))
     with tempfile.TemporaryDirectory() as scratch:
         beat = perform(settings, Path(scratch, "run"))
         if beat.error:
-            return Parcel(beat)
+            return RemoteResult(beat)
         archive = shutil.make_archive(str(Path(scratch, "run")), "zip", Path(scratch, "run"))
-        return Parcel(beat, Path(archive).read_bytes())
+        return RemoteResult(beat, Path(archive).read_bytes())
 
 
 def _unpack(archive: bytes, folder: Path) -> None:

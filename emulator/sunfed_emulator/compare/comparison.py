@@ -1,27 +1,37 @@
 """One comparison, from a request to a folder of results."""
 
 import json
-import shutil
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import filelock
-
+from sunfed.config.loader import leaves
 from sunfed.errors import InputError
+from sunfed.storage.blobs import write_atomically
 from sunfed_coordinator.report.csv_tables import write_csv
+from sunfed_coordinator.report.outputs import PAGE, writing_to
 from sunfed_emulator.compare import page, results
 from sunfed_emulator.compare.cluster import run_on_ray
 from sunfed_emulator.compare.local import run_here
-from sunfed_emulator.compare.plan import Request, Run, plan, rehearse
+from sunfed_emulator.compare.plan import Request, Run, dry_run, plan
 from sunfed_emulator.compare.results import Group, Result, Row
 from sunfed_emulator.compare.tally import Status, Tally
 from sunfed_emulator.compare.worker import Beat
+from sunfed_emulator.run_folder import claim
 from sunfed_emulator.summary import caveats
 
 FORMAT_VERSION = 1
-MARKER, LOCK = "comparison.json", ".lock"
+MARKER = "comparison.json"
+FILES = {
+    MARKER: rb'\{\s*"version": \d+,\s*"scenario": ',
+    "runs.csv": rb"method,.*,folder,error",
+    "means.csv": rb"method,.*seeds,.*reached_target",
+    "curves.csv": rb"method,.*figure,by,at,mean,sd",
+    "report.html": PAGE,
+}
+TRACEBACK_NAME = re.compile(r".+-\d+-[0-9a-f]{12}\.txt")  # after the run that failed
 
 
 class Comparison(NamedTuple):
@@ -46,7 +56,7 @@ def compare(
         raise InputError(f"--jobs {jobs}: it must be 1 or more.")
     runs, store = plan(request), folder.absolute() / "runs"
     pending = [run for run in runs if not results.read_summary(store / run.name)]
-    rehearse(pending)
+    dry_run(pending)
     with _claimed(folder, request):
         tally = Tally(len(pending), show)
         if pending and ray:
@@ -58,22 +68,12 @@ def compare(
 
 @contextmanager
 def _claimed(folder: Path, request: Request) -> Iterator[None]:
-    lock = filelock.FileLock(folder / LOCK, timeout=0)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if not (folder / MARKER).exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
-            raise InputError(f"{folder} holds other files. Give --out a new folder, or that of an earlier comparison.")
-        lock.acquire()
-        (folder / MARKER).write_text(json.dumps({"version": FORMAT_VERSION, **request._asdict()}, indent=2) + "\n")
-        (folder / "runs").mkdir(exist_ok=True)
-    except filelock.Timeout as error:
-        raise InputError(f"Another comparison is running in {folder}. Wait for it, or give another --out.") from error
-    except OSError as error:
-        raise InputError(f"{folder}: {error.strerror}. Give --out a folder that you can write to.") from error
-    try:
+    with claim(folder, MARKER, FILES):
+        text = json.dumps({"version": FORMAT_VERSION, **request._asdict()}, indent=2, default=str)
+        with writing_to(folder):
+            write_atomically(folder / MARKER, f"{text}\n".encode())
+            (folder / "runs").mkdir(exist_ok=True)
         yield
-    finally:
-        lock.release()
 
 
 def _gather(
@@ -93,7 +93,7 @@ def _gather(
     notes = list(dict.fromkeys(note for result in finished for note in caveats(result.summary)))
     seeds = sorted({run.scenario.seed for run in runs})
     headlines = {
-        "Scenario": " ".join([request.scenario, *request.assignments]),
+        "Scenario": " ".join([request.scenario, *(f"{key}={value}" for key, value in leaves(request.settings))]),
         "Seeds": f"{seeds[0]} to {seeds[-1]}, with the same weather and data for each method",
         "Runs": f"{len(finished)} of {len(runs)} finished",
     }
@@ -114,12 +114,18 @@ def _gather(
 
 def _explain(runs: Sequence[Run], folder: Path, failed: Mapping[str, Beat]) -> list[str]:
     """A line for each failure. Its traceback goes to a file."""
-    shutil.rmtree(folder / "failed", ignore_errors=True)
+    for old in (folder / "failed").glob("*.txt"):
+        if TRACEBACK_NAME.fullmatch(old.name):
+            old.unlink()
+    with suppress(OSError):
+        (folder / "failed").rmdir()
     lines = []
     for run in (run for run in runs if run.name in failed):
         beat, path = failed[run.name], folder / "failed" / f"{run.name}.txt"
+        line = f"{run.label}, seed {run.scenario.seed} failed: {beat.error}"
         if beat.trace:
             path.parent.mkdir(exist_ok=True)
             path.write_text(beat.trace, encoding="utf-8")
-        lines.append(f"{run.label}, seed {run.scenario.seed} failed: {beat.error}" + f" ({path})" * bool(beat.trace))
+            line += f" ({path})"
+        lines.append(line)
     return lines

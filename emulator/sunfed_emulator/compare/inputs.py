@@ -66,7 +66,9 @@ def plugin_sources(spec: str) -> list[Path]:
 
 
 def python_files(source: Path) -> Iterable[Path]:
-    return source.rglob("*.py") if source.is_dir() else [source] * (source.suffix == ".py")
+    if source.is_dir():
+        return source.rglob("*.py")
+    return [source] if source.suffix == ".py" else []
 
 
 def _imported(source: Path) -> Iterator[str]:
@@ -101,7 +103,7 @@ def _profile(name: str) -> str:
 def _contents(name: str) -> str:
     root = Path(name)
     if not root.is_dir():
-        return _digest([(root.parent, root)] * root.exists())  # the run's own reader explains a missing file
+        return _digest([(root.parent, root)] if root.exists() else [])  # the run's own reader explains a missing file
     # A file manager's hidden files are no change to the data.
     walked = (Path(folder, file) for folder, _, files in os.walk(root, followlinks=True) for file in files)
     return _digest((root, path) for path in walked if not path.name.startswith(".") and path.is_file())

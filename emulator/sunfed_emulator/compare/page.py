@@ -1,18 +1,15 @@
 """A comparison's report.html and curves.csv."""
 
-import html
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from sunfed_coordinator.report.csv_tables import write_csv
+from sunfed_coordinator.report.figures import PALETTE, Figure, label, plot
 from sunfed_coordinator.report.page import write_sections
 from sunfed_coordinator.report.page_data import Section
 from sunfed_emulator.compare.results import Curve, Group, Outcome, curve, outcomes, read_rounds, table
 
-Figure = dict[str, Any]
-
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 DASHES = ("solid", "dash", "dot", "dashdot")
 MAX_BANDS = 8  # more would hide the lines
 _TITLES = {
@@ -36,7 +33,7 @@ _CURVES = {
 def write_report(folder: Path, groups: Sequence[Group], headlines: Mapping[str, str], notes: Sequence[str]) -> None:
     histories = {group.label: [read_rounds(result.folder) for result in group.results] for group in groups}
     curves = {
-        heading: {label: line for label, rounds in histories.items() if (line := curve(rounds, x, y))}
+        heading: {name: line for name, rounds in histories.items() if (line := curve(rounds, x, y))}
         for heading, (x, y) in _CURVES.items()
     }
     write_csv(folder / "curves.csv", _curve_rows(groups, curves))
@@ -69,8 +66,8 @@ def _plots(groups: Sequence[Group], outcome: Outcome) -> Iterator[tuple[str, Fig
             rest = (f"{other}={value}" for other, value in group.swept.items() if other != key)
             lines.setdefault(", ".join([group.method, *rest]), []).append(group)
         data = [
-            _points(line, outcome, [g.swept[key] if numeric else _plain(g.swept[key]) for g in line])
-            | {"name": _plain(name), "mode": "lines+markers" if numeric else "markers", "line": _style(index)}
+            _points(line, outcome, [g.swept[key] if numeric else label(str(g.swept[key])) for g in line])
+            | {"name": label(name), "mode": "lines+markers" if numeric else "markers", "line": _style(index)}
             for index, (name, line) in enumerate(lines.items())
         ]
         figure = _figure(data, key, outcome.title)
@@ -88,13 +85,13 @@ def _points(groups: Sequence[Group], outcome: Outcome, x: list[Any]) -> Figure:
 
 def _lines(curves: Mapping[str, Curve], x: str, y: str) -> Figure:
     data = []
-    for index, (label, (at, mean, spread)) in enumerate(curves.items()):
+    for index, (name, (at, mean, spread)) in enumerate(curves.items()):
         shared = {"x": _short(at), "mode": "lines", "legendgroup": str(index)}
         if len(curves) <= MAX_BANDS:
             edge = shared | {"line": {"width": 0}, "showlegend": False, "hoverinfo": "skip"}
             data.append(edge | {"y": _short(mean - spread)})
-            data.append(edge | {"y": _short(mean + spread), "fill": "tonexty", "fillcolor": COLOURS[index] + "22"})
-        data.append(shared | {"y": _short(mean), "name": _plain(label), "line": _style(index)})
+            data.append(edge | {"y": _short(mean + spread), "fill": "tonexty", "fillcolor": PALETTE[index] + "22"})
+        data.append(shared | {"y": _short(mean), "name": label(name), "line": _style(index)})
     figure = _figure(data, _TITLES[x], _TITLES[y])
     if y == "accuracy":
         figure["layout"]["yaxis"] |= {"tickformat": ".0%", "range": [0, 1.02]}
@@ -104,24 +101,14 @@ def _lines(curves: Mapping[str, Curve], x: str, y: str) -> Figure:
 
 
 def _figure(data: list[Figure], x_title: str, y_title: str) -> Figure:
-    layout = {
-        "height": 340,
-        "margin": {"l": 70, "r": 20, "t": 10, "b": 50},
-        "showlegend": "name" in data[-1],
-        "legend": {"traceorder": "normal"},
-        "xaxis": {"title": {"text": x_title}, "zeroline": False, "automargin": True},
-        "yaxis": {"title": {"text": y_title}, "rangemode": "tozero"},
-    }
-    return {"data": data, "layout": layout}
+    figure = plot(data, x_title, y_title, 340, automargin=True)
+    figure["layout"]["legend"] = {"traceorder": "normal"}  # beside the plot, since a sweep has many long names
+    figure["layout"]["xaxis"]["automargin"] = True
+    return figure
 
 
 def _style(index: int) -> Figure:
-    return {"color": COLOURS[index % len(COLOURS)], "dash": DASHES[index // len(COLOURS) % len(DASHES)]}
-
-
-def _plain(value: object) -> str:
-    """Plotly reads tags in its labels."""
-    return html.escape(str(value), quote=False)
+    return {"color": PALETTE[index % len(PALETTE)], "dash": DASHES[index // len(PALETTE) % len(DASHES)]}
 
 
 def _short(values: Any) -> list[float]:

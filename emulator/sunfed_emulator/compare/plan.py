@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sunfed.config.loader import parse_overrides
+from sunfed.config.loader import SettingError, Table, leaves, merge, nested, parse_value
 from sunfed.config.task import Shard, WorkerConfig
 from sunfed.errors import InputError
 from sunfed.records import digest_of
@@ -24,8 +24,8 @@ class Request(NamedTuple):
     scenario: str
     methods: Sequence[str] = ()  # none means the scenario's own
     seeds: int = 1  # counted from the scenario's `seed`
-    assignments: Sequence[str] = ()  # as for --set
-    sweep: Mapping[str, Sequence[str]] = {}  # each value as for --set
+    settings: Table = {}  # laid over the scenario
+    sweep: Mapping[str, Sequence[Any]] = {}  # the values to try, by dotted key
 
 
 class Run(NamedTuple):
@@ -52,8 +52,8 @@ def split_values(text: str) -> list[str]:
     return [value.strip() for value in values]
 
 
-def parse_sweeps(texts: Iterable[str]) -> dict[str, list[str]]:
-    sweep: dict[str, list[str]] = {}
+def parse_sweeps(texts: Iterable[str]) -> dict[str, list[Any]]:
+    sweep: dict[str, list[Any]] = {}
     for text in texts:
         key, _, listed = (part.strip() for part in text.partition("="))
         values = split_values(listed)
@@ -61,7 +61,7 @@ def parse_sweeps(texts: Iterable[str]) -> dict[str, list[str]]:
             raise InputError(f"--sweep {text}: write KEY=A,B,C, such as --sweep fleet.battery_wh=120,240.")
         if key in sweep:
             raise InputError(f"--sweep names {key} twice. List all its values in one.")
-        sweep[key] = values
+        sweep[key] = [parse_value(value) for value in values]
     return sweep
 
 
@@ -71,9 +71,8 @@ def plan(request: Request) -> list[Run]:
     inputs, methods = Inputs(), [*request.methods] if request.methods else (None,)
     cells: dict[str, Run] = {}
     for method, values in itertools.product(methods, itertools.product(*request.sweep.values())):
-        texts = dict(zip(request.sweep, values, strict=True))
-        scenario = _load(request, method, texts)
-        swept = {key: parse_overrides([f"value={text}"])["value"] for key, text in texts.items()}
+        swept = dict(zip(request.sweep, values, strict=True))
+        scenario = _load(request, method, swept)
         run = Run("", swept, scenario, inputs.digests(scenario))
         if twin := cells.get(scenario.model_dump_json()):
             raise InputError(f"{twin.label} and {run.label} are the same run. Give each method and value once.")
@@ -81,11 +80,11 @@ def plan(request: Request) -> list[Run]:
     return [_with_seed(run, offset) for offset in range(request.seeds) for run in cells.values()]
 
 
-def rehearse(runs: Iterable[Run]) -> None:
+def dry_run(runs: Iterable[Run]) -> None:
     """Build the hardware and deal out the data, which finds the faults that settings alone do not show."""
     from sunfed.learning.jobs.context import JobContext
     from sunfed_emulator.devices import build_devices
-    from sunfed_emulator.fleet.own_data import node_trainers
+    from sunfed_emulator.fleet.own_data import node_runners
 
     by_values = {repr(run.swept): run for run in runs}  # neither depends on the method
     for run in by_values.values():
@@ -97,7 +96,7 @@ def rehearse(runs: Iterable[Run]) -> None:
                     WorkerConfig(task=task, seed=run.scenario.seed, folder=folder), Blobs(Path(folder))
                 )
                 if fleet.data:
-                    node_trainers(context, fleet.data)
+                    node_runners(context, fleet.data)
                 elif task.name != "none" and (task.data or task.name != "cifar10"):  # that one would start a download
                     context.rows(Shard(index=0, of=fleet.nodes))
         except InputError as error:
@@ -106,7 +105,7 @@ def rehearse(runs: Iterable[Run]) -> None:
 
 
 def _check_request(request: Request) -> None:
-    given = {assignment.partition("=")[0].strip() for assignment in request.assignments}
+    given = dict(leaves(request.settings))
     if request.seeds < 1:
         raise InputError(f"--seeds {request.seeds}: it must be 1 or more.")
     if request.methods and "method" in given:
@@ -123,12 +122,17 @@ def _check_request(request: Request) -> None:
         raise InputError(f"That would be {count:,} runs, and the limit is {MAX_RUNS:,}. Give fewer seeds or values.")
 
 
-def _load(request: Request, method: str | None, swept: Mapping[str, str]) -> Scenario:
-    varied = [f"{key}={text}" for key, text in swept.items()] + [f"method={method}"] * (method is not None)
+def _load(request: Request, method: str | None, swept: Table) -> Scenario:
+    varied, options = nested(swept), dict.fromkeys(swept, "--sweep")
+    if method is not None:
+        varied["method"], options["method"] = method, "--methods"
     try:
-        scenario = load_scenario(request.scenario, [*request.assignments, *varied])
-    except InputError as error:
-        raise InputError(_reworded(str(error), request, swept)) from error
+        scenario = load_scenario(request.scenario, merge(request.settings, varied), options)
+    except SettingError as error:
+        value = dict(leaves(request.settings)).get(error.key)
+        if isinstance(value, str) and len(split_values(value)) > 1:
+            raise InputError(f"{error} To try each value, write --sweep {error.key}={value}.") from error
+        raise
     if scenario.seed + request.seeds > 1 << 32:
         raise InputError(f"seed = {scenario.seed}: {request.seeds} seeds from there pass 2^32. Start lower.")
     for spec, key in plugin_names(scenario).items():
@@ -140,19 +144,6 @@ def _load(request: Request, method: str | None, swept: Mapping[str, str]) -> Sce
                 f"Take that out, or use --sweep budget.rule={spec},... or --sweep selection.rule={spec},..."
             )
     return scenario.changed(compute=scenario.compute.changed(threads=scenario.compute.threads or 1))
-
-
-def _reworded(message: str, request: Request, swept: Mapping[str, str]) -> str:
-    """The settings' reader takes every value that was typed for one from --set."""
-    problem = message.removeprefix("--set: ")
-    if problem == message:
-        return message
-    if problem.startswith("method =") and request.methods:
-        return f"--methods: {problem}"
-    if any(re.match(rf"(unknown key )?{re.escape(key)}\b", problem) for key in swept):
-        return f"--sweep: {problem}"
-    listed = (a for a in request.assignments if problem.startswith(a.partition("=")[0]) and len(split_values(a)) > 1)
-    return " ".join([message, *(f"To try each value, write --sweep {assignment}." for assignment in listed)])
 
 
 def _with_seed(run: Run, offset: int) -> Run:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sunfed.units import WH_J
 from sunfed_emulator.compare.plan import Run
 
 Row = dict[str, Any]
@@ -96,8 +97,8 @@ def outcomes(groups: Sequence[Group]) -> list[Outcome]:
     if scenario.task.name == "none":
         idle.add("bytes")
     shown = [o for o in _OUTCOMES if o.key not in idle and any(group.values(o.key) for group in groups)]
-    in_wh = Outcome("learning_energy_j", "Energy, Wh", 1 / 3600, 1)
-    large = max(group.mean(in_wh.key) or 0 for group in groups) > 36_000
+    in_wh = Outcome("learning_energy_j", "Energy, Wh", 1 / WH_J, 1)
+    large = max(group.mean(in_wh.key) or 0 for group in groups) > 10 * WH_J
     return [in_wh if large and outcome.key == in_wh.key else outcome for outcome in shown]
 
 

@@ -1,6 +1,5 @@
 """One node's days with nothing but energy in them: the real budget on an emulated supply, and no model or network."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -28,22 +27,6 @@ class Hour(NamedTuple):
 
 def training_w(device: Device) -> float:
     return device.profile.row("train", 64).extra_w
-
-
-def frost_notes(supply: Supply, days: int) -> list[str]:
-    """Frost can decide a result, and only some traces have temperatures, so a report says when it played a part."""
-    sun, limit_c = supply.sun, supply.fleet.charge_min_c
-    first = round(-sun.begin_s / sun.step_s)
-    steps = itertools.islice(
-        zip(sun.power_w, sun.air_c or (), strict=False), first, first + round(days * DAY_S / sun.step_s)
-    )
-    hours = sum(power_w > 0 and air_c < limit_c for power_w, air_c in steps) * sun.step_s / HOUR_S
-    if not hours:
-        return []
-    return [
-        f"In {hours:,.0f} h of daylight it was below {limit_c:g} °C and the battery took no charge. "
-        "For a heated or lead-acid battery, lower fleet.charge_min_c."
-    ]
 
 
 def simulate(supply: Supply, settings: BudgetSettings, train_w: float, days: int) -> Iterator[Hour]:

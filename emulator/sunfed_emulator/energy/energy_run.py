@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sunfed.units import DAY_S, HOUR_S, WH_J
+from sunfed_coordinator.report import figures
 from sunfed_coordinator.report.page import write_sections
 from sunfed_coordinator.report.page_data import Section
 from sunfed_emulator.devices import Device, build_devices
 from sunfed_emulator.energy import oracle
-from sunfed_emulator.energy.budget_loop import frost_notes, simulate, training_w
+from sunfed_emulator.energy.budget_loop import simulate, training_w
 from sunfed_emulator.scenario import Scenario
+from sunfed_emulator.summary import caveats, common_facts, describe
 
 PLOTTED_NODES = 6  # hours.csv holds them all
 
@@ -62,32 +64,6 @@ def run(
     return facts
 
 
-def describe(facts: dict[str, Any]) -> dict[str, str]:
-    """The headline figures, for the terminal and the report alike."""
-    nodes, share = facts["nodes"], facts["oracle_share"]
-    each = " for each node" if nodes > 1 else ""
-    daily_wh = facts["learning_energy_j"] / WH_J / nodes / facts["days"]
-    against = "the oracle could not train either" if share is None else f"{share:.1%} of the oracle's"
-    return {
-        "Method": f"{facts['method']} (rule {facts['rule']}), {nodes} node{'s' * (nodes > 1)}, {facts['days']} days",
-        "Blackout": f"{facts['blackout_ratio']:.2%} of node time; the oracle {facts['oracle_blackout_ratio']:.2%}",
-        "Awake": f"{facts['awake_ratio']:.1%} of node time; the oracle {facts['oracle_awake_ratio']:.1%}",
-        "Slept": f"{facts['hours_slept'] / nodes:,.0f} h{each}",
-        "Training": f"{daily_wh:,.1f} Wh a day{each}; {against}",
-        "Spilled": f"{facts['spilled_ratio']:.0%} of the sun",
-        "Battery cycles": f"{facts['battery_cycles']:,.0f}{each}",
-    }
-
-
-def caveats(facts: dict[str, Any]) -> list[str]:
-    return [
-        f"Energy is emulated, and training draws the watts of the {facts['profile_source']} cost table for "
-        f"{facts['profile']}.",
-        "The oracle knows the weather to come. It puts being awake first, so a rule that sleeps more can train more.",
-        *facts["solar_notes"],
-    ]
-
-
 def _rows(device: Device, scenario: Scenario) -> Iterator[Row]:
     sun_j = spilled_j = learning_j = asleep_s = off_s = 0.0
     for index, hour in enumerate(simulate(device.supply, scenario.budget, training_w(device), scenario.days)):
@@ -110,34 +86,18 @@ def _hourly(joules_or_seconds: float) -> float:
 
 def _summarise(scenario: Scenario, devices: list[Device], by_node: dict[str, dict[str, float]]) -> dict[str, Any]:
     total = {key: sum(node[key] for node in by_node.values()) for key in by_node[devices[0].name]}
-    supplies = [device.supply for device in devices]
-    notes = [note for supply in supplies for note in (*supply.sun.notes, *frost_notes(supply, scenario.days))]
     node_hours, best_wh = len(devices) * scenario.days * 24, total["oracle_learning_wh"]
-    return {
-        "method": scenario.method,
+    return common_facts(scenario, devices, scenario.days) | {
         "rule": scenario.budget.rule,
-        "task": scenario.task.name,
-        "seed": scenario.seed,
-        "nodes": len(devices),
-        "days": scenario.days,
         "rounds": 0,
         "accuracy": None,
-        "blackout_ratio": total["blackout_hours"] / node_hours,
-        "awake_ratio": max(0.0, 1 - (total["blackout_hours"] + total["hours_slept"]) / node_hours),
         "participation_ratio": total["training_days"] * 24 / node_hours,  # there are no rounds, so days count
-        "learning_energy_j": total["learning_wh"] * WH_J,
         "bytes_up": 0,
         "bytes_down": 0,
         "oracle_share": total["learning_wh"] / best_wh if best_wh > 1e-3 else None,
         "oracle_awake_ratio": total["oracle_awake_hours"] / node_hours,
         "oracle_blackout_ratio": total["oracle_blackout_hours"] / node_hours,
-        "hours_slept": total["hours_slept"],
-        "battery_cycles": total["battery_cycles"] / len(devices),
-        "spilled_wh": total["spilled_wh"],
         "spilled_ratio": total["spilled_wh"] / total["harvested_wh"] if total["harvested_wh"] else 0.0,
-        "profile": devices[0].profile.board,
-        "profile_source": devices[0].profile.source,
-        "solar_notes": list(dict.fromkeys(notes)),
         "by_node": by_node,
     }
 
@@ -175,27 +135,20 @@ def _figure(rows: list[Row]) -> dict[str, Any]:
         values = [round(sum(getattr(row, field) for row in day), 1) for day in _days(rows)]
         return {"type": "bar", "name": name, "y": values, "x0": 0.5, "yaxis": axis, "marker": {"color": colour}}
 
-    def axis(title: str, low: float, high: float) -> dict[str, Any]:
-        return {"title": {"text": title}, "domain": [low, high], "rangemode": "nonnegative"}
-
-    return {
-        "data": [
-            hourly("Battery", "stored_wh", "#0072b2"),
-            hourly("Reserve", "threshold_wh", "#d55e00"),
-            daily("Training", "learning_wh", "#009e73", "y2"),
-            daily("Spilled", "spilled_wh", "#f0c828", "y2"),
-            daily("Asleep", "asleep_h", "#999999", "y3"),
-            daily("Blackout", "blackout_h", "#000000", "y3"),
-        ],
-        "layout": {
-            "height": 560,
-            "margin": {"l": 60, "r": 20, "t": 30, "b": 45},
-            "legend": {"orientation": "h", "y": 1, "yanchor": "bottom", "traceorder": "normal"},
-            "barmode": "stack",
-            "bargap": 0,
-            "xaxis": {"title": {"text": "Day"}, "anchor": "y3"},
-            "yaxis": axis("Wh", 0.55, 1),
-            "yaxis2": axis("Wh a day", 0.23, 0.5),
-            "yaxis3": axis("Hours a day", 0, 0.18),
-        },
+    data = [
+        hourly("Battery", "stored_wh", figures.BLUE),
+        hourly("Reserve", "threshold_wh", figures.ORANGE),
+        daily("Training", "learning_wh", figures.GREEN, "y2"),
+        daily("Spilled", "spilled_wh", figures.AMBER, "y2"),
+        daily("Asleep", "asleep_h", figures.GREY, "y3"),
+        daily("Blackout", "blackout_h", figures.BLACK, "y3"),
+    ]
+    figure = figures.plot(data, "Day", "Wh", 560, domain=[0.55, 1])
+    figure["layout"] |= {
+        "barmode": "stack",
+        "bargap": 0,
+        "yaxis2": figures.y_axis("Wh a day", domain=[0.23, 0.5]),
+        "yaxis3": figures.y_axis("Hours a day", domain=[0, 0.18]),
     }
+    figure["layout"]["xaxis"]["anchor"] = "y3"
+    return figure

@@ -1,4 +1,4 @@
-"""The smallest panel for each battery with which a node meets its needs, found by living through the trace."""
+"""The smallest panel for each battery with which a node meets its needs, found by simulating the trace."""
 
 import bisect
 import functools
@@ -11,12 +11,14 @@ from pydantic import Field
 from sunfed.errors import InputError
 from sunfed.records import Record, Share
 from sunfed.units import DAY_S, WH_J
+from sunfed_coordinator.report import figures
 from sunfed_coordinator.report.page import write_sections
 from sunfed_coordinator.report.page_data import Section
 from sunfed_emulator.devices import build_devices, on_panel
-from sunfed_emulator.energy.budget_loop import frost_notes, simulate, training_w
+from sunfed_emulator.energy.budget_loop import simulate, training_w
 from sunfed_emulator.hardware.supply import Supply
 from sunfed_emulator.scenario import Scenario
+from sunfed_emulator.summary import frost_notes
 
 # Round numbers about an eighth apart, for panels and batteries alike.
 _DECADE = (10, 11, 12, 14, 16, 18, 20, 22, 25, 28, 32, 36, 40, 45, 50, 55, 60, 70, 80, 90)
@@ -58,7 +60,7 @@ class Site:
         self.train_wh, first = scenario.fleet.train_wh or 0.0, round(-self._sun.begin_s / self._sun.step_s)
         in_run = self._sun.power_w[first : first + round(scenario.days * DAY_S / self._sun.step_s)]
         self._unit_wh = sum(in_run) * self._sun.step_s / WH_J / scenario.days
-        self.notes = frost_notes(device.supply, scenario.days)
+        self.notes = frost_notes([device.supply], scenario.days)
         self._need_wh = 24 * self.load_w + self.train_wh
         if not self._unit_wh:
             raise InputError(f"solar.trace = {scenario.solar.trace!r} has no sun in the run. Give a trace that has.")
@@ -85,7 +87,7 @@ class Site:
             yield battery_wh, trial(panels[index]) if index < len(panels) else None
 
     def trial(self, battery_wh: float, panel: float) -> Design | None:
-        """Live through the trace, and give up as soon as a need can no longer be met."""
+        """Simulate the trace, and give up as soon as a need can no longer be met."""
         days, budget = self.scenario.days, self.scenario.budget
         fleet = self.scenario.fleet.changed(train_wh=self.train_wh)
         supply = Supply(on_panel(self._sun, panel), battery_wh * WH_J, self.load_w, fleet, budget)
@@ -164,15 +166,15 @@ def _cells(battery_wh: float, design: Design | None) -> tuple[str, ...]:
 def write_plot(path: Path, site: Site, designs: dict[float, Design | None]) -> None:
     found = [design for design in designs.values() if design]
     panels = [design.panel_w or design.daily_wh for design in found]
-    line = {"x": [design.battery_wh for design in found], "y": panels, "text": [f"{panel:g}" for panel in panels]}
-    figure = {
-        "data": [line | {"mode": "lines+markers+text", "textposition": "top right", "cliponaxis": False}],
-        "layout": {
-            "margin": {"t": 30},
-            "xaxis": {"title": {"text": "Battery, Wh"}, "rangemode": "tozero"},
-            "yaxis": {"title": {"text": "Panel, W" if site.rated else "Yield, Wh a day"}, "rangemode": "tozero"},
-        },
+    line: figures.Figure = {
+        "x": [design.battery_wh for design in found],
+        "y": panels,
+        "text": [f"{panel:g}" for panel in panels],
     }
+    line |= {"mode": "lines+markers+text", "textposition": "top right", "cliponaxis": False}
+    y_title = "Panel, W" if site.rated else "Yield, Wh a day"
+    figure = figures.plot([line | {"line": {"color": figures.BLUE}}], "Battery, Wh", y_title, 420)
+    figure["layout"]["xaxis"]["rangemode"] = "tozero"
     section = Section("The smallest panel for each battery", figure, "As a table", table(designs))
     try:
         write_sections(path, "sunfed sizing", describe(site), caveats(site), [section])

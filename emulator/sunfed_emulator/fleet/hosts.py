@@ -73,7 +73,7 @@ class EmulatedHost:
             self._clock.at(self._clock.now_s, partial(self._finish, job, share))
 
     def _suspend(self, duration_s: float) -> None:
-        """A station on mains has no reason to."""
+        """A machine on mains has no reason to."""
 
     def _running(self) -> Host | None:
         return self._host
@@ -101,7 +101,7 @@ class EmulatedHost:
 
 
 class EmulatedNode(EmulatedHost):
-    """A station on a battery. A blackout loses all that was not saved, and the node boots again from its store."""
+    """A node on a battery. A blackout loses all that was not saved, and the node boots again from its store."""
 
     def __init__(self, device: Device, budget: BudgetSettings, serves: bool, world: World, work: JobFunction) -> None:
         super().__init__(device.name, world, work)

@@ -23,9 +23,11 @@ from sunfed_emulator.fleet.job_runner import EmulatedWorker
 from sunfed_emulator.fleet.snapshot import Snapshot
 from sunfed_emulator.fleet.storage import BufferedBlobs
 from sunfed_emulator.fleet.transport import Transport
+from sunfed_emulator.run_folder import BLOBS, EMULATOR
 from sunfed_emulator.scenario import Scenario
 
 SAVE_EVERY_S = 10.0  # of real time, as a round closes: then little is under way that a resumed run would repeat
+PROGRESS_EVERY_S = 0.1
 BUFFER_BYTES = 256 << 20
 CITY_TOGETHER_S = 10.0  # ECA-FL gives computation no time and rounds no deadline, so waiting changes nothing
 
@@ -33,30 +35,32 @@ CITY_TOGETHER_S = 10.0  # ECA-FL gives computation no time and rounds no deadlin
 class Fleet:
     """If the folder holds an unfinished run, the fleet goes on from the last round that was saved."""
 
-    def __init__(self, scenario: Scenario, devices: list[Device], folder: Path, transport: Transport) -> None:
+    def __init__(
+        self, scenario: Scenario, devices: list[Device], folder: Path, cache: Path, transport: Transport
+    ) -> None:
         self.scenario, self.devices, self._transport = scenario, devices, transport
-        self.clock, self.store, self._blobs = VirtualClock(), Store(folder), BufferedBlobs(folder / "blobs")
+        self.clock, self.store, self._blobs = VirtualClock(), Store(folder), BufferedBlobs(folder / BLOBS)
         self.latest: Round | None = None
         self._round_closed = False
         self._began_cpu_s = time.process_time()
-        if saved := self.store.load(snapshot.OWNER).get(snapshot.KEY):
+        if saved := self.store.load(EMULATOR).get(snapshot.KEY):
             last = Snapshot.model_validate(saved)
             last.restore(devices)
             self.clock.now_s, self._began_cpu_s = last.now_s, self._began_cpu_s - last.cpu_s
         worker_config = WorkerConfig(
-            task=scenario.task, compute=scenario.compute, seed=scenario.seed, folder=str(folder / "work")
+            task=scenario.task, compute=scenario.compute, seed=scenario.seed, folder=str(cache)
         )
-        trainer = JobRunner(worker_config, self._blobs, compress=not scenario.city)
-        worker = EmulatedWorker(trainer, self.clock, CITY_TOGETHER_S if scenario.city else 0.0)
+        runner = JobRunner(worker_config, self._blobs, compress=not scenario.city)
+        worker = EmulatedWorker(runner, self.clock, CITY_TOGETHER_S if scenario.city else 0.0)
         world = World(self.clock, self.store, self._blobs, self._send, self._observe)
         trial = scenario.changed(round=scenario.round.changed(first_nodes=len(devices)))
         self.coordinator = Coordinator(trial, self.store.load(COORDINATOR), own_selector(trial))
-        self._hub = EmulatedHost(COORDINATOR, world, partial(worker.do, None))
-        self._hub.boot(self.coordinator)
-        works = worker.for_nodes(len(devices), scenario.fleet.data)
+        self._coordinator_host = EmulatedHost(COORDINATOR, world, partial(worker.do, None))
+        self._coordinator_host.boot(self.coordinator)
+        job_functions = worker.for_nodes(len(devices), scenario.fleet.data)
         self._nodes = {
-            device.name: EmulatedNode(device, scenario.budget, scenario.serving, world, work)
-            for device, work in zip(devices, works, strict=True)
+            device.name: EmulatedNode(device, scenario.budget, scenario.serving, world, do_job)
+            for device, do_job in zip(devices, job_functions, strict=True)
         }
 
     def run(self, progress: Callable[[float, Round | None], None]) -> None:
@@ -73,7 +77,7 @@ class Fleet:
             elif self._blobs.buffered_bytes > BUFFER_BYTES:
                 self._blobs.flush(self._blobs_in_use())
             self._round_closed = False
-            if real_s - shown_s > 0.1:
+            if real_s - shown_s > PROGRESS_EVERY_S:
                 shown_s, by_rounds = real_s, coordinator.state.round / rounds if rounds else 0
                 progress(max(self.clock.now_s / end_s, by_rounds), self.latest)
         self._save(self.coordinator.blobs_in_use())  # the nodes' copies have no further use
@@ -92,12 +96,12 @@ class Fleet:
 
     def _send(self, sender: str, receiver: str, message: Message, payload: bytes) -> None:
         down = sender == COORDINATOR
-        station = self._nodes[receiver if down else sender]
-        carry = station.device.wire.down if down else station.device.wire.up
-        arrival_s, energy_j = carry(message, len(payload), station.node.state.turn, self.clock.now_s)
-        station.spend(energy_j)
+        host = self._nodes[receiver if down else sender]
+        carry = host.device.wire.down if down else host.device.wire.up
+        arrival_s, energy_j = carry(message, len(payload), host.node.state.turn, self.clock.now_s)
+        host.spend(energy_j)
         self._transport.send(sender, receiver, payload)
-        target = station if down else self._hub
+        target = host if down else self._coordinator_host
         known = message if self.scenario.transport == "memory" else None
         self.clock.at(arrival_s, lambda: target.receive(sender, self._transport.collect(sender, receiver), known))
 
@@ -107,13 +111,13 @@ class Fleet:
             self.store.log(COORDINATOR, self.clock.now_s, self.totals())
 
     def _blobs_in_use(self) -> set[str]:
-        stations = (self._hub, *self._nodes.values())
-        return set().union(*(station.machine.blobs_in_use() for station in stations if station.machine))
+        hosts = (self._coordinator_host, *self._nodes.values())
+        return set().union(*(host.machine.blobs_in_use() for host in hosts if host.machine))
 
     def _save(self, in_use: set[str]) -> None:
         for device in self.devices:
             device.supply.advance(self.clock.now_s)
         self._blobs.flush(in_use)
-        self.store.save(snapshot.OWNER, snapshot.KEY, Snapshot.of(self.devices, self.clock.now_s, self._cpu_s()))
+        self.store.save(EMULATOR, snapshot.KEY, Snapshot.of(self.devices, self.clock.now_s, self._cpu_s()))
         self.store.commit()
         self._blobs.sweep(in_use)

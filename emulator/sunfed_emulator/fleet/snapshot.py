@@ -5,7 +5,7 @@ from typing import Any
 from sunfed.records import Record
 from sunfed_emulator.devices import Device
 
-OWNER, KEY = "@emulator", "snapshot"
+KEY = "snapshot"
 
 Figures = dict[str, bool | int | float | tuple[float, ...]]
 

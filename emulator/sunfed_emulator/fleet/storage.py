@@ -1,10 +1,13 @@
 """The emulator's disk ports. Most blobs die within a round, so only those alive at a commit are ever written."""
 
+import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from pathlib import Path
 
 from sunfed.storage.blobs import Blobs
+
+BLOB_NAME = re.compile(r"[0-9a-f]{64}|\.[0-9a-f]{64}\.\d+")
 
 
 class BufferedBlobs(Blobs):
@@ -24,6 +27,12 @@ class BufferedBlobs(Blobs):
                 super()._write(digest, data)
         self._buffer.clear()
         self.buffered_bytes = 0
+
+    def sweep(self, in_use: Container[str]) -> None:
+        """A run's folder is the user's too, so only files that are named as blobs or their drafts are deleted."""
+        for path in self.folder.iterdir():
+            if path.name not in in_use and BLOB_NAME.fullmatch(path.name):
+                path.unlink()
 
     def _write(self, digest: str, data: bytes) -> None:
         if digest not in self._buffer:

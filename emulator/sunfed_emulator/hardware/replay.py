@@ -1,4 +1,4 @@
-"""A sensor for rehearsing a real agent: it replays a trace, in real time, into an emulated battery."""
+"""A sensor for trying out a real agent: it replays a trace, in real time, into an emulated battery."""
 
 from collections.abc import Iterator
 
@@ -22,7 +22,7 @@ class Replay(Sensor):
 
     def __init__(self, power: PowerSettings, solar: SolarSettings, seed: int, now_s: float) -> None:
         fleet = FleetSettings(start_charge=power.start_charge)
-        # A rehearsal has no set end, so a trace that runs out begins again.
+        # A replay has no set end, so a trace that runs out begins again.
         (sun,) = suns(solar.changed(repeat=True), 1, YEAR_DAYS, fleet.warm_up_days, seed)
         start_s = power.start_hour * HOUR_S
         self._supply = Supply(sun, power.battery_wh * WH_J, power.base_load_w, fleet, BudgetSettings(), start_s)

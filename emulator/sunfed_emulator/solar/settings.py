@@ -73,7 +73,9 @@ class SolarSettings(ReaderSettings):
         if not isinstance(table, dict):
             return table
         table = {key: value for key, value in table.items() if value != "" or key not in ("start", *_SCALES)}
-        typed = [key for key in _SCALES if key in table and table[key] in (info.context or {}).get("typed", ())]
+        typed = [
+            key for key in _SCALES if key in table and f"solar.{key}" in (info.context or {}).get("overridden", ())
+        ]
         return {key: value for key, value in table.items() if not typed or key in typed or key not in _SCALES}
 
     @field_validator("start", mode="before")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from sunfed.config.loader import validate
+from sunfed.config.loader import nested, validate
 from sunfed.errors import InputError
 from sunfed_cli.main import app
 from sunfed_coordinator import selection
@@ -110,7 +110,7 @@ def test_runs_that_fail_or_die_leave_the_others(here):
 def test_with_little_memory_one_process_does_all_runs_and_each_starts_afresh(here, monkeypatch):
     (here / "trouble.py").write_text(TROUBLE)
     monkeypatch.setattr(local, "available_bytes", lambda: 50e6)
-    comparison = compare(Request("smart-city", ["trouble:remembers"], 3, SET_SMALL), here / "out", jobs=3)
+    comparison = compare(Request("smart-city", ["trouble:remembers"], 3, nested(SMALL)), here / "out", jobs=3)
     assert len(set((here / "processes").read_text().split())) == 1
     assert [row["active_nodes"] for row in comparison.runs] == [1.5] * 3
 
@@ -144,7 +144,7 @@ def test_a_run_that_has_ended_holds_its_last_value_in_the_mean():
 
 def test_a_cluster_node_sends_back_the_folder_and_refuses_other_inputs(here, monkeypatch):
     monkeypatch.setattr("logging.disable", lambda _: None)
-    (run,) = plan(Request("smart-city", ["random"], 1, SET_SMALL))
+    (run,) = plan(Request("smart-city", ["random"], 1, nested(SMALL)))
     settings = run.scenario.model_dump_json()
     refused = cluster._perform_there(settings, run.digests | {"/data/sun.csv": "0"})
     assert "/data/sun.csv is missing or different" in refused.beat.error and not refused.archive

@@ -5,6 +5,7 @@ from importlib.resources import files
 
 import pytest
 
+from sunfed.config.loader import parse_overrides
 from sunfed.errors import InputError
 from sunfed_emulator import api
 from sunfed_emulator.compare import inputs
@@ -21,18 +22,18 @@ def pick(candidates, occasion):
 
 
 def name(scenario="smart-city", *assignments):
-    return plan(Request(scenario, assignments=assignments))[0].name
+    return plan(Request(scenario, settings=parse_overrides(assignments)))[0].name
 
 
 def test_runs_go_seed_by_seed_from_the_scenarios_seed():
-    runs = plan(Request("smart-city", ["random", "eca-fl"], 2, ["seed=100"], {"selection.alpha": ["0.2", "0.8"]}))
+    runs = plan(Request("smart-city", ["random", "eca-fl"], 2, {"seed": 100}, {"selection.alpha": [0.2, 0.8]}))
     found = [(run.scenario.seed, run.scenario.selection.rule, run.scenario.selection.alpha) for run in runs]
     assert found == [(seed, rule, a) for seed in (100, 101) for rule in ("random", "eca-fl") for a in (0.2, 0.8)]
     assert len({run.name for run in runs}) == 8
 
 
 def test_a_run_keeps_its_name_in_another_comparison():
-    swept = plan(Request("smart-city", ["random", "fixed"], 3, sweep={"rounds": ["5", "6"]}))
+    swept = plan(Request("smart-city", ["random", "fixed"], 3, sweep={"rounds": [5, 6]}))
     assert swept[-1].name == name("smart-city", "method=fixed", "seed=2", "rounds=6")
 
 
@@ -48,7 +49,7 @@ def test_values_may_hold_commas():
         text = "".join(rng.choices('a,[]"\\{ ', k=4))
         values = [json.dumps(value) for value in rng.choices([1.5, text, [1, 2], [[text], []]], k=3)]
         assert split_values(" , ".join(values)) == values
-    assert parse_sweeps([r"solar.trace=C:\a.csv,'b,c.csv'"]) == {"solar.trace": [r"C:\a.csv", "'b,c.csv'"]}
+    assert parse_sweeps([r"solar.trace=C:\a.csv,'b,c.csv'"]) == {"solar.trace": [r"C:\a.csv", "b,c.csv"]}
 
 
 @pytest.mark.parametrize("texts", [["rounds"], ["=1,2"], ["rounds=1,,2"], ["rounds=1", "rounds=2"]])

@@ -11,6 +11,7 @@ from sunfed.errors import InputError
 from sunfed_cli.main import app
 from sunfed_emulator.energy import energy_run, sizing
 from sunfed_emulator.scenario import load_scenario
+from sunfed_emulator.summary import describe
 
 WINTER = "days=40", "solar.start=12-01", "solar.latitude_deg=45"
 
@@ -40,7 +41,7 @@ def test_the_summary_the_table_and_the_page_agree(tmp_path):
     for column, total in {"learning_wh": facts["learning_energy_j"] / 3600, "asleep_h": facts["hours_slept"]}.items():
         assert sum(float(row[column]) for row in rows) == pytest.approx(total, rel=1e-3)
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert energy_run.describe(facts)["Slept"] in page and "In the hours" in page
+    assert describe(facts)["Slept"] in page and "In the hours" in page
     json.dumps(facts, allow_nan=False)
 
 
@@ -60,7 +61,7 @@ def test_the_default_survives(tmp_path, fault):
 
 def test_a_run_without_sun_has_no_oracle_share(tmp_path):
     facts = run(tmp_path, "days=5", "solar.trace=none")
-    assert facts["oracle_share"] is None and "could not train" in energy_run.describe(facts)["Training"]
+    assert facts["oracle_share"] is None and "could not train" in describe(facts)["Training"]
 
 
 @pytest.mark.skipif("SUNFED_TEST_DATA" not in os.environ, reason="needs real solar traces")

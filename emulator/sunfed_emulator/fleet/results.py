@@ -1,0 +1,64 @@
+"""The summary of a run that learns a model."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from sunfed.protocol.history import Contribution, Round, Turn
+from sunfed.units import DAY_S
+from sunfed_emulator.devices import Device
+from sunfed_emulator.fleet.simulation import Fleet
+from sunfed_emulator.scenario import Scenario
+from sunfed_emulator.summary import common_facts
+
+
+def summarise(fleet: Fleet) -> dict[str, Any]:
+    scenario, devices, progress = fleet.scenario, fleet.devices, fleet.coordinator.state.progress
+    rounds: list[Round] = [row.record for row in fleet.store.history(Round)]
+    updates: list[Contribution] = [row.record for row in fleet.store.history(Contribution)]
+    configs = [update.config for update in updates if update.config]
+    updates_by_node = Counter(update.node for update in updates if update.work != "check")
+    learning_rounds = sum(round_.work != "check" for round_ in rounds)
+    score = rounds[-1].score if rounds else None
+    reached = (round_.number for round_ in rounds if (_accuracy(round_) or 0) >= scenario.target_accuracy)
+    return common_facts(scenario, devices, fleet.clock.now_s / DAY_S) | {
+        "rounds": len(rounds),
+        "accuracy": _accuracy(rounds[-1]) if rounds else None,
+        "validation": score.validation if score else None,
+        "rounds_to_target": next(reached, None),
+        "participation_ratio": updates_by_node.total() / (len(devices) * learning_rounds) if learning_rounds else 0.0,
+        "active_nodes": updates_by_node.total() / learning_rounds if learning_rounds else 0.0,
+        "jain_index": jain_index([updates_by_node[device.name] for device in devices]),
+        "below_floor": sum(_is_below_floor(device, scenario) for device in devices),
+        "mean_epochs": sum(config.epochs for config in configs) / len(configs) if configs else None,
+        **dict(fleet.totals()),
+        "work_scale": scenario.fleet.work_scale,
+        "model": progress.adopted.weights.model if progress and progress.adopted else None,
+        "by_node": _by_node(fleet),
+    }
+
+
+def jain_index(shares: Sequence[float]) -> float | None:
+    """1 when all took part equally often, and 1/n when one of n did everything."""
+    return sum(shares) ** 2 / (len(shares) * sum(share**2 for share in shares)) if any(shares) else None
+
+
+def _accuracy(round_: Round) -> float | None:
+    """On the coordinator's test data or, if it has none, on the nodes' own test splits."""
+    return round_.score.test if round_.accuracy is None and round_.score else round_.accuracy
+
+
+def _is_below_floor(device: Device, scenario: Scenario) -> bool:
+    battery = device.supply.battery
+    return battery.stored_j < scenario.selection.floor_share * scenario.fleet.start_charge * battery.capacity_j
+
+
+def _by_node(fleet: Fleet) -> dict[str, Any]:
+    outcomes: dict[str, Counter[str]] = {device.name: Counter() for device in fleet.devices}
+    for node, _, turn in fleet.store.history(Turn):
+        if not turn.unasked:
+            outcomes[node][turn.did] += 1
+    return {
+        name: {"sat_out": counts.pop("", 0), "configurations": dict(counts.most_common()), **device.supply.facts()}
+        for device, (name, counts) in zip(fleet.devices, outcomes.items(), strict=True)
+    }
