@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from sunfed.data import signatures
 from sunfed.errors import InputError
 from sunfed.records import MAX_CLASSES
 
@@ -16,10 +17,17 @@ Split = Literal["train", "test"]
 Inputs = np.ndarray | list[np.ndarray]
 
 UNREADABLE = 0  # in place of a key
+BATCH = 256
 
 
 def key_of(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little") or 1
+
+
+class Identities(NamedTuple):
+    keys: np.ndarray  # which depend on the content alone
+    times_s: np.ndarray  # when each was taken, or NaN
+    signatures: np.ndarray
 
 
 class Dataset(ABC):
@@ -43,16 +51,27 @@ class Dataset(ABC):
         self._stamp(rows[self._stamps[rows] == UNREADABLE])
         return self._stamps[rows]
 
-    def identify(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return each sample's key, which depends on its content alone, and the time that it was taken, or NaN."""
-        return self.stamps(rows), np.full(len(rows), np.nan)
+    def identify(self, rows: np.ndarray) -> Identities:
+        found = np.zeros((len(rows), 0), np.float32)
+        for start in range(0, len(rows), BATCH):
+            asked = rows[start : start + BATCH]
+            read, inputs = self.read(asked, None)
+            if len(read):
+                values = signatures.of_arrays(np.asarray(inputs))
+                found = found if found.size else np.zeros((len(rows), values.shape[1]), np.float32)
+                found[start + np.flatnonzero(np.isin(asked, read))] = values
+        return Identities(self.stamps(rows), np.full(len(rows), np.nan), found)
+
+    def series(self, rows: np.ndarray) -> np.ndarray:
+        """Return a number that is equal for samples whose names differ only in a final counter."""
+        return rows
 
     def describe(self, row: int) -> str:
         return f"sample {row}"
 
     def _stamp(self, rows: np.ndarray) -> None:
-        for start in range(0, len(rows), 256):
-            read, inputs = self.read(rows[start : start + 256], None)
+        for start in range(0, len(rows), BATCH):
+            read, inputs = self.read(rows[start : start + BATCH], None)
             self._stamps[read] = np.array([key_of(sample.tobytes()) for sample in inputs], np.uint64)
 
     def targets(self, model_classes: Sequence[str], rows: np.ndarray) -> np.ndarray:
@@ -103,6 +122,11 @@ def _checked(classes: tuple[str, ...]) -> tuple[str, ...]:
 
 def first_of_each_class(labels: np.ndarray, count: int | None) -> np.ndarray:
     return np.flatnonzero(ranks_in_class(labels) < (count or len(labels)))
+
+
+def members_of_classes(labels: np.ndarray) -> list[np.ndarray]:
+    order = np.argsort(labels, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
 
 
 def ranks_in_class(labels: np.ndarray) -> np.ndarray:

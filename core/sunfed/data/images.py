@@ -14,13 +14,15 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from sunfed.config.task import IMAGE_SUFFIXES
-from sunfed.data.dataset import UNREADABLE, Dataset, Inputs, key_of
+from sunfed.data import signatures
+from sunfed.data.dataset import UNREADABLE, Dataset, Identities, Inputs, key_of
 from sunfed.errors import DataUnavailable, InputError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 CACHE_BYTES = 64 << 20
+SIGNATURE_SOURCE_PX = 64
 
 
 def class_folders(split: Path) -> list[Path]:
@@ -33,7 +35,7 @@ def class_folders(split: Path) -> list[Path]:
         raise _unlisted(error) from error
 
 
-def decode(path: str, image_px: int | None) -> np.ndarray:
+def decode(path: str | io.BytesIO, image_px: int | None) -> np.ndarray:
     """Return upright RGB. Large images shrink to `image_px` here; small ones grow later, as a batch of tensors."""
     with Image.open(path) as file:
         if image_px:
@@ -80,6 +82,10 @@ class ImageFolder(Dataset):
         self.reader = reader
         self._cache: dict[tuple[int, int | None], np.ndarray | None] = {}
         self._cached_bytes = 0
+        count = len(self.paths)  # an emulator identifies each file to deal it, and again for its node
+        self._known = Identities(
+            np.zeros(count, np.uint64), np.full(count, np.nan), np.zeros((count, signatures.PICTURE_BYTES), np.uint8)
+        )
 
     def usable(self, rows: np.ndarray) -> np.ndarray:
         return rows[np.array([bool(self.reader.attempt(self.paths[row], _size_in_header)) for row in rows], bool)]
@@ -88,9 +94,16 @@ class ImageFolder(Dataset):
         images = {row: image for row in rows.tolist() if (image := self._image(row, image_px)) is not None}
         return np.array(list(images), np.int64), list(images.values())
 
-    def identify(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        found = [self.reader.attempt(self.paths[row], _identity) or (UNREADABLE, np.nan) for row in rows.tolist()]
-        return np.array([key for key, _ in found], np.uint64), np.array([time_s for _, time_s in found])
+    def identify(self, rows: np.ndarray) -> Identities:
+        for row in rows[self._known.keys[rows] == UNREADABLE].tolist():
+            if found := self.reader.attempt(self.paths[row], _identity):
+                self._known.keys[row], self._known.times_s[row], self._known.signatures[row] = found
+        return Identities(*(column[rows] for column in self._known))
+
+    def series(self, rows: np.ndarray) -> np.ndarray:
+        numbers: dict[str, int] = {}
+        stems = (self.paths[row].rpartition(".")[0].rstrip("0123456789)") for row in rows.tolist())
+        return np.array([numbers.setdefault(stem, len(numbers)) for stem in stems], np.int64)
 
     def describe(self, row: int) -> str:
         return self.paths[row]
@@ -136,7 +149,7 @@ def _unlisted(error: OSError) -> InputError:
     return DataUnavailable(f"{error.filename}: {error.strerror}. Check its disk, and that this user may read it")
 
 
-def _identity(path: str) -> tuple[int, float]:
+def _identity(path: str) -> tuple[int, float, np.ndarray]:
     """The camera's time survives copying, and the file's own does not, so it comes first."""
     with open(path, "rb") as file:  # noqa: PTH123
         content, time_s = file.read(), os.fstat(file.fileno()).st_mtime
@@ -145,7 +158,7 @@ def _identity(path: str) -> tuple[int, float]:
             exif = image.getexif()
             taken = exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.DateTimeOriginal) or exif[ExifTags.Base.DateTime]
             time_s = calendar.timegm(time.strptime(taken, "%Y:%m:%d %H:%M:%S"))
-    return key_of(content), time_s
+    return key_of(content), time_s, signatures.of_picture(decode(io.BytesIO(content), SIGNATURE_SOURCE_PX))
 
 
 def _size_in_header(path: str) -> tuple[int, int]:

@@ -1,4 +1,7 @@
-"""Gives each sample a key from its content, and a split that it keeps for ever, however it is moved or relabelled."""
+"""Gives each sample a key from its content, and a split that it keeps for ever, however it is moved or relabelled.
+
+The one exception is a held-out sample that turns out to be of one group with a training sample. It goes to training.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -7,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from sunfed.data import bursts
-from sunfed.data.dataset import UNREADABLE, Dataset
+from sunfed.data.dataset import UNREADABLE, Dataset, members_of_classes
 from sunfed.tensors.codec import Tensors
 
 log = logging.getLogger(__name__)
 
 TRAIN, VALIDATION, TEST = 0, 1, 2
+UNGROUPED = -1  # the entry has no signature yet, or its file was gone when the groups were last made
 
 
 class Samples(NamedTuple):
@@ -39,6 +43,14 @@ class SampleIndex(NamedTuple):
     keys: np.ndarray = np.zeros(0, np.uint64)
     times_s: np.ndarray = np.zeros(0)
     splits: np.ndarray = np.zeros(0, np.int8)
+    groups: np.ndarray = np.zeros(0, np.int32)
+    signatures: np.ndarray = np.zeros((0, 0), np.uint8)
+
+    @classmethod
+    def unpack(cls, arrays: Tensors) -> "SampleIndex":
+        count = len(arrays["keys"])  # release 0.2.0 stored neither groups nor signatures
+        lacking: Tensors = {"groups": np.full(count, UNGROUPED, np.int32), "signatures": np.zeros((count, 0), np.uint8)}
+        return cls(**(lacking | arrays))
 
     def pack(self) -> Tensors:
         return self._asdict()
@@ -47,7 +59,7 @@ class SampleIndex(NamedTuple):
         """Those of `rows` that are entered and readable, each content once."""
         entries = find(self.stamps, data.stamps(rows))
         rows, entries = rows[entries >= 0], entries[entries >= 0]
-        groups = bursts.groups(self.times_s[entries], data.labels[rows])
+        groups = np.where(self.groups[entries] == UNGROUPED, len(self.keys) + entries, self.groups[entries])
         found = Samples(rows, self.keys[entries], data.labels[rows], self.splits[entries], groups)
         found = found.where(found.keys != UNREADABLE)
         _, first, alike = np.unique(found.keys, return_index=True, return_inverse=True)
@@ -61,20 +73,28 @@ class SampleIndex(NamedTuple):
         """Enter the new ones of `rows`, holding out `shares` of each class for validation and for test."""
         stamps = data.stamps(rows)
         entries = find(self.stamps, stamps)
-        if not (new := entries < 0).any():
+        new = entries < 0
+        new[~new] = self.groups[entries[~new]] == UNGROUPED
+        if not new.any():
             return self
-        keys, times_s = np.empty(len(rows), np.uint64), np.empty(len(rows))
-        keys[new], times_s[new] = data.identify(rows[new])
-        keys[~new], times_s[~new] = self.keys[entries[~new]], self.times_s[entries[~new]]
+        found = data.identify(rows[new])
+        kept = self._with_signatures_like(found.signatures)
+        keys, times_s, signatures = (
+            _interleaved(new, column, old[entries[~new]])
+            for column, old in zip(found, (kept.keys, kept.times_s, kept.signatures), strict=True)
+        )
         known, splits = find(self.keys, keys), np.full(len(rows), -1, np.int8)
         splits[known >= 0], times_s[known >= 0] = self.splits[known[known >= 0]], self.times_s[known[known >= 0]]
         _, first, alike = np.unique(keys, return_index=True, return_inverse=True)
-        fresh = np.sort(first[keys[first] != UNREADABLE])
-        splits[fresh] = _assigned(splits[fresh], keys[fresh], times_s[fresh], data.labels[rows[fresh]], shares)
+        fresh, groups = np.sort(first[keys[first] != UNREADABLE]), np.zeros(len(rows), np.int32)
+        labels = data.labels[rows[fresh]]
+        groups[fresh] = bursts.groups(signatures[fresh], times_s[fresh], labels, data.series(rows[fresh]))
+        splits[fresh] = _assigned(splits[fresh], keys[fresh], groups[fresh], labels, shares)
         # A deleted sample stays entered, so that it has the same split if it comes back.
         absent = ~np.isin(self.keys, keys) & (self.keys != UNREADABLE)
-        present = stamps, keys, times_s, splits[first][alike]
-        return SampleIndex(*(np.concatenate([old[absent], column]) for old, column in zip(self, present, strict=True)))
+        kept = kept._replace(groups=np.full_like(self.groups, UNGROUPED))
+        present = stamps, keys, times_s, splits[first][alike], groups[first][alike], signatures
+        return SampleIndex(*(np.concatenate([old[absent], column]) for old, column in zip(kept, present, strict=True)))
 
     def without(self, keys: np.ndarray) -> "SampleIndex":
         """Mark samples as unreadable, until their files change. One that was only moved must still find its split."""
@@ -82,6 +102,12 @@ class SampleIndex(NamedTuple):
         marked = self._replace(keys=np.where(gone, np.uint64(UNREADABLE), self.keys))
         absent = self._replace(stamps=~self.stamps)
         return SampleIndex(*(np.concatenate([column, old[gone]]) for column, old in zip(marked, absent, strict=True)))
+
+    def _with_signatures_like(self, new: np.ndarray) -> "SampleIndex":
+        """Signatures of another shape are of data that has been replaced, or were never made."""
+        if new.shape[1] in (0, self.signatures.shape[1]):
+            return self
+        return self._replace(signatures=np.zeros((len(self.keys), new.shape[1]), new.dtype))
 
 
 def find(known: np.ndarray, wanted: np.ndarray) -> np.ndarray:
@@ -93,26 +119,47 @@ def find(known: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     return np.where(known[at] == wanted, at, -1)
 
 
+def _interleaved(is_new: np.ndarray, new: np.ndarray, old: np.ndarray) -> np.ndarray:
+    column = np.zeros((len(is_new), *old.shape[1:]), old.dtype)
+    column[~is_new] = old
+    if new.size:  # arrays that cannot be read have signatures of no width
+        column[is_new] = new
+    return column
+
+
 def _assigned(
-    splits: np.ndarray, keys: np.ndarray, times_s: np.ndarray, labels: np.ndarray, shares: Sequence[float]
+    splits: np.ndarray, keys: np.ndarray, groups: np.ndarray, labels: np.ndarray, shares: Sequence[float]
 ) -> np.ndarray:
-    """Fill in the splits that are -1, a whole burst at a time. Quotas give even a rare class its validation."""
-    group = bursts.groups(times_s, labels)
-    by_group = np.full(len(group), -1, np.int8)
-    by_group[group[splits >= 0]] = splits[splits >= 0]
-    splits = np.where(splits >= 0, splits, by_group[group])
-    totals = np.bincount(labels)
-    lacking = [
-        (share * totals - np.bincount(labels[splits == split], minlength=len(totals))).tolist()
-        for split, share in enumerate(shares, VALIDATION)
-    ]
-    open_groups, sizes = np.unique(group[splits < 0], return_counts=True)
-    shuffled = np.argsort(keys[open_groups])
-    for leader, size in zip(open_groups[shuffled].tolist(), sizes[shuffled].tolist(), strict=True):
-        label, by_group[leader] = labels[leader], TRAIN
-        for split, room in enumerate(lacking, VALIDATION):
-            if room[label] >= size / 2:
-                room[label] -= size
-                by_group[leader] = split
-                break
-    return np.where(splits >= 0, splits, by_group[group])
+    """Fill in the splits that are -1, a whole group at a time. A group is named by its first member."""
+    by_group = np.full(len(groups), -1, np.int8)
+    for split in (TEST, VALIDATION, TRAIN):
+        by_group[groups[splits == split]] = split
+    splits = np.where((splits < 0) | (by_group[groups] == TRAIN), by_group[groups], splits)
+    sizes = np.bincount(groups)
+    for members in members_of_classes(labels):
+        leaders = members[groups[members] == members]
+        if len(waiting := leaders[by_group[leaders] < 0]):
+            waiting = waiting[np.argsort(keys[waiting])]
+            # A group far larger than the class's others would fill a split by itself.
+            largest = max(2 * float(np.median(sizes[groups[members]])), shares[0] * len(members) / 4)
+            by_group[waiting] = _class_splits(sizes[waiting].tolist(), splits[members], shares, largest)
+    return np.where(splits >= 0, splits, by_group[groups])
+
+
+def _class_splits(sizes: list[int], splits: np.ndarray, shares: Sequence[float], largest: float) -> list[int]:
+    """Choose a split for each new group of a class whose samples have `splits` so far."""
+    room = {split: share * len(splits) - int((splits == split).sum()) for split, share in enumerate(shares, VALIDATION)}
+    chosen = []
+    for size in sizes:
+        chosen.append(next((split for split in room if size <= min(largest, 2 * room[split])), TRAIN))
+        if chosen[-1] != TRAIN:
+            room[chosen[-1]] -= size
+    # Training comes first, and then validation, however few the groups are.
+    by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
+    if TRAIN not in splits:
+        trained = next((at for at in reversed(by_size) if chosen[at] == TRAIN), by_size[-1])
+        chosen[trained] = TRAIN
+        by_size.remove(trained)
+    if shares[0] and by_size and VALIDATION not in splits and VALIDATION not in chosen:
+        chosen[by_size[(len(by_size) - 1) // 2]] = VALIDATION
+    return chosen

@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from sunfed.config.task import TaskSettings
-from sunfed.data.dataset import first_of_each_class
 from sunfed.data.images import ImageFolder, ImageReader, class_folders
-from sunfed.data.partition import partition
+from sunfed.data.partition import deal
 from sunfed.errors import InputError
 from sunfed.records import Record
 
@@ -24,8 +23,7 @@ def split(task: TaskSettings, nodes: int, seed: int, out: Path) -> Iterator[tupl
         raise InputError(f"{out} already holds files. Give --out a new or empty folder.")
     root = Path(task.data or "")
     train = ImageFolder(root / "train", ImageReader())
-    rows = first_of_each_class(train.labels, task.per_class)
-    shards = [rows[at] for at in partition(train.labels[rows], nodes, task, seed)]
+    shards = deal(train, nodes, task, seed)
     shares = {f"node-{index:0{len(str(nodes))}}": (train, shard) for index, shard in enumerate(shards, 1)}
     if class_folders(root / "test"):
         test = ImageFolder(root / "test", ImageReader())

@@ -8,7 +8,7 @@ import numpy as np
 
 from sunfed.config.task import Shard, WorkerConfig
 from sunfed.data.dataset import Dataset, Split, Task, first_of_each_class
-from sunfed.data.partition import partition
+from sunfed.data.partition import deal
 from sunfed.data.sample_index import SampleIndex, Samples
 from sunfed.data.tasks import open_task
 from sunfed.errors import InputError
@@ -78,19 +78,15 @@ class JobContext:
             known.clear()
 
     def rows(self, shard: Shard | None) -> np.ndarray:
-        if shard is not None and shard.of in self._shards:
-            return self._shards[shard.of][shard.index]
-        settings, labels = self.worker_config.task, self.dataset("train").labels
-        rows = first_of_each_class(labels, settings.per_class)
+        settings, data = self.worker_config.task, self.dataset("train")
         if shard is None:
-            return rows
-        self._shards[shard.of] = [
-            rows[at] for at in partition(labels[rows], shard.of, settings, self.worker_config.seed)
-        ]
+            return first_of_each_class(data.labels, settings.per_class)
+        if shard.of not in self._shards:
+            self._shards[shard.of] = deal(data, shard.of, settings, self.worker_config.seed)
         return self._shards[shard.of][shard.index]
 
     def ledger(self, digest: str | None) -> SampleIndex:
-        return SampleIndex(**self.read(digest)) if digest else SampleIndex()
+        return SampleIndex.unpack(self.read(digest)) if digest else SampleIndex()
 
     def samples(self, shard: Shard | None, index: str | None) -> Samples:
         if shard not in self._samples or self._samples[shard][0] != index:
