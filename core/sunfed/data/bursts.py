@@ -18,13 +18,15 @@ VISIT_S = 1800.0  # a fixed camera's pictures that are further apart show differ
 
 # Distances in appearance.
 COPY, SAME_BACKGROUND, UNRELATED = 0.2, 0.5, 0.8
-STANDS_OUT = 0.65  # a near-copy's distance, as a share of that to other classes and to most of the node's pictures
+STANDS_OUT, IN_CROWD = 0.65, 0.38  # a near-copy's distance, as shares of that to other classes and to the crowd
+MOSTLY_BURSTS = 0.4
 
 # Frames in order of name or time. Shares are of the distance between unrelated frames.
 WINDOW, FAR_FRAMES = 3, 64
 ORDERED = 0.75  # the share under which the usual step shows that the order means something
 FOLLOWS = 0.8  # the share under which two frames show one scene
 ACROSS_SERIES = 0.6  # shrinks that where the names already tell the events apart
+STEPS_TO_UNRELATED = 4  # where the usual step is short, a jump of this many is another scene
 DRIFTS = 0.8  # a moving scene's step, as a share of the distance beyond the window
 LONGEST_CHAIN = 64
 
@@ -89,8 +91,12 @@ def _alike(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the pairs of pictures that seem to show one event, and the distance within which each has its copies."""
     near = neighbours.search(points, labels, UNRELATED)
-    radii = np.minimum(STANDS_OUT * near.other_class, np.maximum(COPY, STANDS_OUT * near.crowd))
-    found = [near.pairs[:, distances(points, near.pairs) < radii[near.pairs].min(axis=0)]]
+    for share in (IN_CROWD, STANDS_OUT):
+        radii = np.minimum(STANDS_OUT * near.other_class, np.maximum(COPY, share * near.crowd))
+        found = [near.pairs[:, distances(points, near.pairs) < radii[near.pairs].min(axis=0)]]
+        # Independent pictures would chain at the wider radius, so it is only for a node whose pictures come in bursts.
+        if len(np.unique(found[0])) < MOSTLY_BURSTS * len(points):
+            break
     for by_name in members_of_classes(labels):
         by_time = by_name[np.argsort(times_s[by_name], kind="stable")]
         # Copied files may be in order of camera, so only frames not far off show what an unrelated one looks like.
@@ -124,6 +130,7 @@ def _scenes(points: np.ndarray, order: np.ndarray, unrelated: float) -> np.ndarr
     """Pair the frames that are close in order and in appearance, and each with the more alike of its two sides."""
     pairs, steps = _lagged(order, *range(1, WINDOW + 1)), _lagged(order, 1)
     step = distances(points, steps)
+    unrelated = np.clip(STEPS_TO_UNRELATED * np.median(step), unrelated / 2, unrelated)
     longest_step = (step > np.append(step[1:], np.inf)) & (step > np.append(np.inf, step[:-1]))
     return np.hstack(
         [pairs[:, distances(points, pairs) < FOLLOWS * unrelated], steps[:, ~longest_step & (step < unrelated)]]

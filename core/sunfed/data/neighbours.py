@@ -24,7 +24,7 @@ def search(points: np.ndarray, labels: np.ndarray, reach: float) -> Neighbours:
     for _ in range(TREES if count > LEAF else 1):
         for leaf in _leaves(points, np.arange(count), random):
             squares, same = _squared_distances(points[leaf]), labels[leaf, None] == labels[leaf]
-            crowd[leaf] = np.minimum(crowd[leaf], _ranked(squares, min(CROWD_RANK, 2 * len(leaf) // 3)))
+            crowd[leaf] = np.minimum(crowd[leaf], _ranked(squares, min(CROWD_RANK, len(leaf) // 2)))
             others = _ranked(np.where(same, np.inf, squares), OTHER_CLASS_RANK - 1)
             other_class[leaf] = np.minimum(other_class[leaf], others)
             squares[~same] = np.inf

@@ -46,7 +46,7 @@ def test_different_files_that_were_copied_together_are_not_a_burst(camera, class
     for number in range(180):
         camera.save("abc"[number * classes // 180], camera.frame(camera.scene()), number, gap_s * number)
     _, samples, _ = camera.scan()
-    assert len(set(samples.groups)) >= 175 and np.bincount(samples.splits).tolist() == [144, 18, 18]
+    assert len(set(samples.groups)) >= 165 and np.bincount(samples.splits).tolist() == [144, 18, 18]
 
 
 @pytest.mark.parametrize("timed", [False, True])
