@@ -201,7 +201,7 @@ class TelemetrySender:
             mains=reading.mains,
             stored_j=reading.stored_j,
             capacity_j=reading.capacity_j,
-            reserve_j=margin.threshold_j if margin.threshold_j is None or math.isfinite(margin.threshold_j) else None,
+            reserve_j=margin.threshold_j,
             load_w=reading.load_w if self._load_w is None else self._load_w,
             reason=(fault or (margin.reason if margin.energy_j <= 0 else local.problem or spent))[:MAX_REASON],
             used_bytes=resources.allowance.used_bytes(now_s) + KEEP_ALIVE_BYTES,
