@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import tomli_w
 
 from sunfed.config.methods import PRESETS
@@ -54,7 +55,17 @@ def test_nodes_that_always_train_black_out_and_come_back(tmp_path):
 
 @pytest.mark.parametrize("method", ["sunfed", "energy-adaptive"])
 def test_an_interrupted_run_goes_on_where_it_was(tmp_path, monkeypatch, method):
-    scenario = demo(f"method={method}", "days=8", "rounds=20", "fleet.work_scale=2000", "solar.start=06-01")
+    # Resuming is a power cut, which may cost a round. With one plan and energy to spare, it changes nothing else.
+    plan = ["recipe.epochs=1", "recipe.batch=32", "recipe.prune=0", "recipe.distill=false", "course.patience=99"]
+    scenario = demo(
+        f"method={method}",
+        "days=8",
+        "rounds=40",
+        "fleet.work_scale=200",
+        "fleet.start_charge=1",
+        "solar.start=06-01",
+        *plan,
+    )
     unbroken = emulate(scenario, tmp_path / "unbroken", report=False)
     with pytest.raises(KeyboardInterrupt):
         emulate(scenario, tmp_path / "run", interrupt_at(monkeypatch, 4), report=False)
@@ -82,26 +93,37 @@ def test_resolved_settings_are_a_scenario_for_the_same_run(tmp_path):
     assert load_scenario(str(tmp_path / "settings.toml")).model_dump() == scenario.model_dump()
 
 
+def write_model_with_spare_channels(folder):
+    """A pretrained network has weak channels to prune. In a random one all count, and pruning wrecks it."""
+    path = tiny_models.write_model(folder) / "model.safetensors"
+    weights = {name: array.copy() for name, array in safetensors.numpy.load_file(path).items()}
+    for name, array in weights.items():
+        if name.endswith(("weight", "bias")) and not name.startswith("fc."):
+            array[len(array) // 2 :] *= 1e-3
+            if array.ndim == 4 and name != "conv1.weight":
+                array[:, array.shape[1] // 2 :] *= 1e-3
+    safetensors.numpy.save_file(weights, path)
+    return folder
+
+
 def test_the_papers_recipe_trains_on_images_and_names_an_unreadable_one(tmp_path, caplog):
-    model, data = tiny_models.write_model(tmp_path / "model"), tiny_models.write_images(tmp_path / "data")
+    model, data = write_model_with_spare_channels(tmp_path / "model"), tiny_models.write_images(tmp_path / "data", 64)
     (data / "train" / "red" / "broken.png").write_bytes(b"\x89PNG and no more")
-    task = ["task.name=folder", f"task.data={data}", f"task.model={model}", "task.image_px=32", "task.dirichlet=100"]
-    plan = [
-        "recipe.prune=0.3",
-        "recipe.distill=true",
-        "recipe.int8=true",
-        "recipe.batch=16",
-        "recipe.learning_rate=0.02",
-        "compute.threads=1",
-    ]
-    scenario = demo(
-        "method=energy-adaptive", "days=3", "fleet.nodes=2", "fleet.work_scale=1", "solar.start=06-01", *task, *plan
+    settings = {
+        "transport": "memory",
+        "task": {"name": "folder", "data": str(data), "model": str(model), "image_px": 32, "dirichlet": 100},
+        "recipe": {"prune": 0.3, "distill": True, "int8": True, "batch": 16, "learning_rate": 0.005},
+        "fleet": {"nodes": 2, "work_scale": 1},
+        "solar": {"start": "06-01"},
+        "compute": {"threads": 1},
+    }
+    untrained, trained = (
+        emulate(load_scenario("demo", settings | {"method": method, "days": days}), tmp_path / method, report=False)
+        for method, days in (("never-train", 1), ("energy-adaptive", 3))
     )
-    facts = emulate(scenario, tmp_path / "run", report=False)
-    with (tmp_path / "run" / "rounds.csv").open() as file:  # so tiny a model swings from round to round once pruned
-        assert max(float(row["accuracy"]) for row in csv.DictReader(file)) > 0.3
+    assert untrained["accuracy"] < 0.5 and trained["accuracy"] > 0.8
     assert "broken.png" in caplog.text
-    assert list(facts["by_node"]["node-1"]["configurations"]) == ["4 epochs, batch 16, pruned 30%, INT8, distilled"]
+    assert list(trained["by_node"]["node-1"]["configurations"]) == ["4 epochs, batch 16, pruned 30%, INT8, distilled"]
 
 
 def test_a_fault_in_a_run_that_was_taken_up_again_deletes_nothing(tmp_path):

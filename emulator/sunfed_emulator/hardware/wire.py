@@ -56,7 +56,7 @@ class Wire:
         if type(message) is Invitation and message.round != self._invitation:
             self._invitation, routes = message.round, message.routes.values()
             models = sum(min(1, len(route.blobs) * self._patch_share) if route.base else 1 for route in routes)
-            return (payload_bits * (models or message.work == "train"),) * 2  # the paper always sends the model
+            return (payload_bits if models or message.work == "train" else 0.0,) * 2  # the paper always sends the model
         if type(message) is Update and message.round != self._update:
             self._update, config = message.round, message.config
             bits = payload_bits / (4 if config.int8 else 1) if config else 8 * message.blob.size_bytes

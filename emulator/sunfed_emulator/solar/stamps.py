@@ -51,7 +51,7 @@ def parse_clock(text: str) -> tuple[float, float | None] | None:
     if not (match := _CLOCK.fullmatch(text.strip().replace("\u202f", " "))):
         return None
     hours, minutes, seconds, half, zone, sign, zone_hours, zone_minutes = match.groups()
-    hour = int(hours) % 12 + 12 * (half in "pP") if half else int(hours)
+    hour = int(hours) % 12 + (12 if half in "pP" else 0) if half else int(hours)
     clock_s = hour * HOUR_S + int(minutes) * 60 + float((seconds or "0").replace(",", "."))
     if clock_s > DAY_S or int(minutes) > 60 or int(zone_hours or 0) > 14:
         return None
