@@ -32,6 +32,7 @@ LONGEST_CHAIN = 64
 
 # Arrays: shares of the usual distance between samples, and of a feature's standard deviation.
 ARRAY_COPY, FEATURE_COPY = 0.2, 0.35
+LEAST_COPIED = 0.04  # a smaller share of near-copies moves no figure enough to pay for the search
 FEWEST_FEATURES = 8  # with fewer, independent samples lie as close as copies
 
 
@@ -57,6 +58,8 @@ def _array_groups(points: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return np.arange(len(labels))
     usual = np.sqrt(2 * np.square(spread).sum())
     points, spread = ((points - points.mean(axis=0)) / usual).astype(np.float32), spread / usual
+    if neighbours.share_with_neighbour(points, ARRAY_COPY) < LEAST_COPIED:
+        return np.arange(len(labels))
     near = neighbours.search(points, labels, ARRAY_COPY)
     one, other = near.pairs
     # Most features must agree, or one with a large unit would decide alone.

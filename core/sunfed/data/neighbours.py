@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 LEAF, TREES = 512, 3
-NEAREST = 5
+NEAREST, PROBES = 5, 64
 CROWD_RANK = 128  # further down the list of neighbours than most bursts are long
 OTHER_CLASS_RANK = 3  # so that a mislabelled frame or two do not count
 
@@ -33,6 +33,14 @@ def search(points: np.ndarray, labels: np.ndarray, reach: float) -> Neighbours:
             low, high = np.sort([leaf[row], leaf[nearest[row, column]]], axis=0)
             codes.append((low * count + high)[low < high])
     return Neighbours(np.array(np.divmod(np.unique(np.concatenate(codes)), count)), crowd, other_class)
+
+
+def share_with_neighbour(points: np.ndarray, reach: float) -> float:
+    """Estimate the share of points that have another within `reach`, far more cheaply than a search."""
+    lengths = np.einsum("ij,ij->i", points, points)
+    probes = np.linspace(0, len(points) - 1, min(PROBES, len(points))).astype(np.int64)
+    within = points[probes] @ points.T - lengths / 2 > (lengths[probes, None] - reach**2) / 2
+    return float(np.mean(np.count_nonzero(within, axis=1) > 1))  # each is within reach of itself
 
 
 def distances(points: np.ndarray, pairs: np.ndarray) -> np.ndarray:

@@ -34,14 +34,14 @@ def partition(
         owners = [
             np.repeat(np.arange(nodes), _drawn_counts(len(rows), nodes, settings.dirichlet, random)) for rows in members
         ]
-    owners = [_kept_whole(owner, groups[rows]) for rows, owner in zip(members, owners, strict=True)]
+    if (count := len(np.unique(groups))) < len(labels):
+        owners = [_kept_whole(owner, groups[rows]) for rows, owner in zip(members, owners, strict=True)]
     rows, owner = np.concatenate(members), np.concatenate(owners)
     sizes = np.bincount(owner, minlength=nodes)
     shards = np.split(rows[np.argsort(owner, kind="stable")], np.cumsum(sizes)[:-1])
     if settings.dirichlet is not None:
         _top_up(shards, groups, settings.min_samples, random)
     elif not sizes.all():
-        count = len(np.unique(groups))
         in_bursts = f", in {count} bursts or sets of near-copies," if count < len(labels) else ""
         raise InputError(
             f"{len(labels)} training samples{in_bursts} leave {np.sum(sizes == 0)} of {nodes} nodes with none at "

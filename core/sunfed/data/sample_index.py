@@ -148,12 +148,14 @@ def _assigned(
 
 def _class_splits(sizes: list[int], splits: np.ndarray, shares: Sequence[float], largest: float) -> list[int]:
     """Choose a split for each new group of a class whose samples have `splits` so far."""
-    room = {split: share * len(splits) - int((splits == split).sum()) for split, share in enumerate(shares, VALIDATION)}
-    chosen = []
-    for size in sizes:
-        chosen.append(next((split for split in room if size <= min(largest, 2 * room[split])), TRAIN))
-        if chosen[-1] != TRAIN:
-            room[chosen[-1]] -= size
+    chosen = [TRAIN] * len(sizes)
+    for split, share in enumerate(shares, VALIDATION):
+        room = share * len(splits) - int((splits == split).sum())
+        for at, size in enumerate(sizes):
+            if room < 0.5:
+                break
+            if chosen[at] == TRAIN and size <= min(largest, 2 * room):
+                chosen[at], room = split, room - size
     # Training comes first, and then validation, however few the groups are.
     by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
     if TRAIN not in splits:
