@@ -7,6 +7,7 @@ import pytest
 
 from sunfed.data import tasks
 from sunfed.data.dataset import Arrays
+from sunfed.learning.jobs import context
 from sunfed.learning.numpy_backend import mlp
 from sunfed.protocol.history import Round
 from sunfed.protocol.messages import COORDINATOR
@@ -44,7 +45,7 @@ def pretend_pretrained(monkeypatch):
         sides = random.choice([-1, 1], (len(labels), 1))
         inputs = sides * random.normal(0, 1.2, (len(counts), 12))[labels] + random.normal(0, 0.6, (len(labels), 12))
         table = tasks.Table(Arrays([f"c{at}" for at in range(len(counts))], labels, inputs.astype("f4")), hidden=[16])
-        monkeypatch.setattr(tasks, "_digits", lambda: table)
+        monkeypatch.setattr(context, "open_task", lambda _config: table)
         monkeypatch.setattr(mlp, "create", as_pretrained)
 
     return install
@@ -106,6 +107,17 @@ def test_fine_tuning_makes_a_generation_that_serves_only_once_it_is_validated(tm
     assert works.count("train") == 20 and works[renewed : renewed + 2] == ["statistics", "check"]
     assert not any(row.record.adopted for row in rounds[works.index("train") : renewed + 1])
     assert facts["accuracy"] >= 0.75 and "stopped improving" in "".join(row.record.note for row in rounds[renewed:])
+
+
+def test_fine_tuning_improves_a_weak_backbone_and_is_adopted(tmp_path):
+    task = ["task.name=support.clusters_task:task", "task.dirichlet=100", "compute.threads=1"]
+    course = ["course.min_gain=0", "course.point_wh=1e9", "course.head_steps=2", "course.patience=1"]
+    recipe = ["recipe.learning_rate=0.02", "recipe.prune=0", "recipe.epochs=1"]
+    facts, rounds = run(tmp_path / "run", "days=1", "fleet.nodes=2", *task, *course, *recipe)
+    before = next(row.record for row in rounds if row.record.work == "train")
+    progress = load_state(tmp_path / "run").progress
+    assert progress.adopted.backbone.model != progress.earlier[0].backbone.model
+    assert facts["accuracy"] > before.accuracy + 0.05
 
 
 def test_a_small_allowance_is_kept(tmp_path):
