@@ -1,6 +1,7 @@
 """The units, and the installer's switching of releases. benchmarks/install_image.py runs its pip and chroot."""
 
 import importlib.util
+import itertools
 import os
 import shutil
 import subprocess
@@ -18,12 +19,20 @@ _spec = importlib.util.spec_from_file_location("install", FILES / "install.py")
 install = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(install)
 
-# The agent of a release does what the release's `behaviour` file says.
+# The agent of a release does what the release's `behaviour` file says. All but the first rewrite the state.
 _SYSTEMCTL = """#!/bin/sh
 behaviour=$(cat "$ROOT/opt/sunfed/current/behaviour")
 case "$1 $behaviour" in
-    "restart never-ready") exit 1 ;;
-    "restart "*) echo "$2 $behaviour" >> "$ROOT/started" ;;
+    "stop "*) rm -f "$ROOT/running" ;;
+    "restart "*)
+        touch "$ROOT/running"
+        [ "$behaviour" = first ] || for state in "$ROOT/etc/sunfed/state" "$ROOT/srv/trial"; do
+            [ -d "$state" ] || continue
+            (cd "$state" && echo "$behaviour" | tee -a store.sqlite predictions.csv > store.sqlite-wal
+             rm -f blobs/* spare/* gauge.json && echo "$behaviour" | tee blobs/new spare/state > gauge.json)
+        done
+        [ "$behaviour" != never-ready ] || exit 1
+        echo "$2 $behaviour" >> "$ROOT/started" ;;
     "show crashes") echo "Result=success NRestarts=$$" ;;
     "show "*) echo "Result=success NRestarts=0" ;;
 esac
@@ -91,7 +100,22 @@ def board(tmp_path, monkeypatch):
     (root / "etc/sunfed/agent.toml").touch()
     installer = Rehearsal(root)
     installer.install("first", False, True)
+    write_state(root / "etc/sunfed/state")
     return installer
+
+
+STATE = {name: f"first {name}" for name in ("store.sqlite", "blobs/old", "spare/old", "spare/state", "gauge.json")}
+
+
+def write_state(folder):
+    for name, text in STATE.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def read_state(folder):
+    files = {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
+    return {name: path.read_text() for name, path in files.items() if not name.startswith(("predictions", "before-"))}
 
 
 def assert_runs(board, release):
@@ -115,8 +139,98 @@ def test_a_bad_release_leaves_the_old_one_running_and_the_next_works(board, rele
     with pytest.raises((install.InstallError, subprocess.CalledProcessError), match=words):
         board.install(release, False, True)
     assert_runs(board, "first")
+    assert read_state(board.root / "etc/sunfed/state") == STATE
     board.install("mended", False, True)
     assert_runs(board, "mended")
+
+
+def test_a_failed_upgrade_puts_back_a_state_dir_that_the_settings_name_and_leaves_predictions(board):
+    config = board.root / install.SERVICES["sunfed-coordinator.service"]
+    config.parent.mkdir(parents=True)
+    config.write_text("# state_dir = 'other'\nstate_dir = '/srv/trial'  # on the SSD\n")
+    write_state(folder := board.root / "srv/trial")
+    with pytest.raises(install.InstallError, match="Went back"):
+        board.install("never-ready", False, True)
+    assert read_state(folder) == STATE
+    assert (folder / "predictions.csv").read_text() == "never-ready\n"
+    assert not (folder / "before-upgrade").exists()
+
+
+def test_state_is_saved_and_restored_with_the_services_stopped_and_blobs_are_not_copied(board, monkeypatch):
+    duplicate, linked = install._duplicate, {}
+
+    def watched(source, path):
+        assert not (board.root / "running").exists()
+        duplicate(source, path)
+        linked[source.name] = source.samefile(path)
+
+    monkeypatch.setattr(install, "_duplicate", watched)
+    with pytest.raises(install.InstallError, match="Went back"):
+        board.install("crashes", False, True)
+    assert linked == {"store.sqlite": False, "old": True, "state": True, "gauge.json": True}
+
+
+def test_no_room_for_the_copy_leaves_the_old_release_running(board, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(shutil, "copy2", full)
+    with pytest.raises(install.InstallError, match=r"No space left.*Went back"):
+        board.install("second", False, True)
+    assert_runs(board, "first")
+    assert (board.root / "running").exists() and read_state(board.root / "etc/sunfed/state") == STATE
+    assert not (board.root / "etc/sunfed/state/before-upgrade").exists()
+
+
+class PowerCut(BaseException):
+    pass
+
+
+def test_a_power_cut_at_any_step_of_a_failing_upgrade_boots_the_old_release_on_its_state(board, monkeypatch):
+    left = [-1]
+
+    def cuttable(step):
+        def wrapped(*arguments, **options):
+            left[0] -= 1
+            if left[0] == 0:
+                raise PowerCut
+            return step(*arguments, **options)
+
+        return wrapped
+
+    for module, name in ((install, "run"), (install, "_link"), (install, "_duplicate"), (os, "sync")):
+        monkeypatch.setattr(module, name, cuttable(getattr(module, name)))
+    for steps in itertools.count(1):
+        left[0] = steps
+        with pytest.raises((PowerCut, install.InstallError)) as ended:
+            board.install("never-ready", False, True)
+        left[0] = -1
+        if board.fallback.exists():  # the rollback unit's condition, and then its command
+            assert (board.root / "etc/systemd/system" / install.ROLLBACK_UNIT).exists()
+            assert (board.root / "opt/sunfed/install.py").read_text() == (FILES / "install.py").read_text()
+            board.go_back(start=False)
+        assert_runs(board, "first")
+        assert read_state(board.root / "etc/sunfed/state") == STATE
+        if ended.type is install.InstallError:
+            break
+    assert steps > 25
+
+
+def test_going_back_by_hand_brings_back_the_state_of_the_upgrade(board):
+    board.install("second", False, True)
+    assert not board.fallback.exists() and read_state(board.root / "etc/sunfed/state") != STATE
+    board.go_back(start=True)
+    assert_runs(board, "first")
+    assert read_state(board.root / "etc/sunfed/state") == STATE
+    with pytest.raises(install.InstallError, match="no earlier release"):
+        board.go_back(start=True)
+
+
+def test_going_back_without_a_saved_state_is_refused(board):
+    board.install("second", False, False)
+    with pytest.raises(install.InstallError, match="before-upgrade/1 is missing"):
+        board.go_back(start=True)
+    assert (board.current / "behaviour").read_text() == "second"
 
 
 def test_an_image_that_holds_a_key_is_refused(tmp_path):
