@@ -28,7 +28,7 @@ from sunfed.learning.torch_backend.compute import Mode
 from sunfed.learning.torch_backend.creation import create
 from sunfed.learning.torch_backend.engine import Engine
 from sunfed.learning.torch_backend.to_onnx import export_backbone
-from sunfed.protocol.jobs import ModelCard
+from sunfed.protocol.model_card import ModelCard
 from sunfed.runtime import int8
 from sunfed.runtime.arrays import disagreement
 from sunfed.runtime.inputs import InputSpec

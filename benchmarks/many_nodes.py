@@ -20,7 +20,6 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from sunfed.protocol import messages
 from sunfed.protocol.history import Round
-from sunfed.protocol.jobs import TrainConfig
 from sunfed.protocol.messages import (
     CHUNK_BYTES,
     Chunk,
@@ -33,6 +32,7 @@ from sunfed.protocol.messages import (
     Update,
     Want,
 )
+from sunfed.protocol.model_card import TrainConfig
 from sunfed.records import Blob, digest_of
 from sunfed.service.mqtt import topic
 from sunfed.tensors import codec
@@ -45,12 +45,13 @@ ROUNDS = 4
 CLASSES, STATISTICS_NODES = 1000, 200
 # A backbone's weights play no part in summing statistics, so the worker is replaced by one that makes a token one.
 TOKEN_BACKBONE = """
-import numpy as np, sunfed.storage.blobs, sunfed.protocol.jobs as jobs, sunfed.tensors.codec, sunfed.ipc.worker, pathlib
+import numpy as np, sunfed.storage.blobs, sunfed.protocol.jobs as jobs, sunfed.protocol.model_card as model_card
+import sunfed.tensors.codec, sunfed.ipc.worker, pathlib
 def create(worker, job):
     blobs = sunfed.storage.blobs.Blobs(pathlib.Path(worker._orders.blobs))
     weights = blobs.put(sunfed.tensors.codec.encode({{"backbone.w": np.ones(9, "f")}}))
-    size = jobs.Size(prune=0, macs=9, values=9)
-    card = jobs.ModelCard(task="digits", architecture="token", pretrained=True, taps=True, features={}, sizes=[size])
+    size = model_card.Size(prune=0, macs=9, values=9)
+    card = model_card.ModelCard(task="digits", architecture="token", pretrained=True, taps=True, features={}, sizes=[size])
     return jobs.Created(card=card, weights=weights, has_test_data=False)
 sunfed.ipc.worker.Worker.run = create
 """

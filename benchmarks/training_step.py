@@ -29,7 +29,8 @@ from sunfed.learning.torch_backend.engine import Engine
 from sunfed.learning.torch_backend.freezing import freeze
 from sunfed.learning.torch_backend.inference import Predictor
 from sunfed.learning.torch_backend.models import build
-from sunfed.protocol.jobs import Train, TrainConfig
+from sunfed.protocol.jobs import Train
+from sunfed.protocol.model_card import TrainConfig
 from sunfed.tensors import head
 from sunfed.tensors.codec import Tensors
 

@@ -22,7 +22,7 @@ def read(state_dir: Path) -> Orders:
     if path.exists() and spare.exists():
         with suppress(InputError):
             # Cut at the end of a line, it is still TOML, and would let a revoked node back in.
-            if (orders := _read(path)).model_fields_set == Orders.model_fields.keys():
+            if (orders := _read(path)).model_fields_set >= {"version", "mode", "revoked", "rollbacks"}:
                 return orders
         logger.error("%s is damaged, so the orders in %s hold", path, SPARE_NAME)
         return _read(spare)
@@ -49,3 +49,8 @@ def amend(state_dir: Path, change: Callable[[Orders], Orders]) -> None:
 def revoke(state_dir: Path, node: str) -> None:
     """Have the coordinator ignore a node, and take its statistics out of the model."""
     amend(state_dir, lambda orders: orders.changed(revoked=tuple(sorted({*orders.revoked, node}))))
+
+
+def retire(state_dir: Path, node: str) -> None:
+    """Have the coordinator ignore a node, and keep what it has taught."""
+    amend(state_dir, lambda orders: orders.changed(retired=tuple(sorted({*orders.retired, node}))))

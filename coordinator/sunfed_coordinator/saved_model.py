@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from sunfed.config.loader import read_toml
 from sunfed.errors import InputError
-from sunfed.protocol.jobs import ModelCard
 from sunfed.protocol.messages import COORDINATOR
+from sunfed.protocol.model_card import ModelCard
 from sunfed.storage.blobs import Blobs
 from sunfed.storage.store import FILE_NAME, Store
 from sunfed_coordinator.state.fleet import FleetState

@@ -156,7 +156,9 @@ def _stamp(path: Path) -> tuple[int, int, int] | None:
 def _log_round(row: Record) -> None:
     if isinstance(row, Round):
         accuracy = "" if row.accuracy is None else f", accuracy {row.accuracy:.1%}"
-        validation = f", validation {row.score.validation:.1%}" if row.score else ""
+        validation = (
+            f", validation {row.score.validation:.1%}" if row.score and row.score.validation is not None else ""
+        )
         counts = f"{row.updates} of {row.offers} nodes"
         logger.info(
             "Round %d (%s): %s%s%s%s", row.number, row.work, counts, accuracy, validation, row.note and f". {row.note}"

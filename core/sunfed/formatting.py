@@ -40,3 +40,9 @@ def cell(text: str) -> str:
     """For a CSV file: a spreadsheet would run text that starts like a formula."""
     text = text.replace("\0", "\\x00")  # Python 3.10's csv refuses it
     return f"'{text}" if text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")) else text
+
+
+def some(names: Iterable[str], most: int = 5) -> str:
+    listed = list(names)
+    named = ", ".join(listed[:most])
+    return f"{named} and {len(listed) - most} more" if len(listed) > most else named

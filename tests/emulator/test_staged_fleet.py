@@ -4,6 +4,7 @@ import csv
 
 import numpy as np
 import pytest
+from sunfed_coordinator.rounds.course import Course
 
 from sunfed.data import tasks
 from sunfed.data.dataset import Arrays
@@ -12,7 +13,6 @@ from sunfed.learning.numpy_backend import mlp
 from sunfed.protocol.history import Round
 from sunfed.protocol.messages import COORDINATOR
 from sunfed.storage.store import Store
-from sunfed_coordinator.rounds.course import Course
 from sunfed_coordinator.saved_model import load_state
 from sunfed_coordinator.state.roster import Roster
 from sunfed_coordinator.state.trial import Trial

@@ -12,12 +12,11 @@ from sunfed.protocol.jobs import (
     Evaluate,
     Evaluated,
     GenerationUploads,
-    ModelCard,
     ScanData,
-    Size,
     WorkJob,
     WorkResult,
 )
+from sunfed.protocol.model_card import ModelCard, Size
 from sunfed.records import seed_for
 from sunfed.tensors import codec, deltas, head
 from sunfed.tensors.codec import CLASSES, pack_names, unpack_names

@@ -13,8 +13,9 @@ from sunfed.config.task import TaskSettings, WorkerConfig
 from sunfed.errors import InputError
 from sunfed.protocol import messages
 from sunfed.protocol.history import Turn
-from sunfed.protocol.jobs import Failed, Route
+from sunfed.protocol.jobs import Failed
 from sunfed.protocol.messages import COORDINATOR, Chunk, Decline, Invitation, Offer, Standby, Terms, Update, Want
+from sunfed.protocol.model_card import Route
 from sunfed.records import Blob
 from sunfed.units import DAY_S, HOUR_S
 from sunfed_agent.control.budget import SLACK

@@ -8,8 +8,8 @@ import pytest
 from sunfed.clock import Clock
 from sunfed.protocol.events import Log, Received, Save, Send, Tick
 from sunfed.protocol.history import Hour, Round, Score, Totals, Turn
-from sunfed.protocol.jobs import TrainConfig
 from sunfed.protocol.messages import COORDINATOR, Report, Status
+from sunfed.protocol.model_card import TrainConfig
 from sunfed.storage.store import Store
 from sunfed.units import HOUR_S, WH_J
 from sunfed_cli.main import main

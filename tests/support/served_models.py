@@ -9,7 +9,7 @@ from sunfed.config.methods import Recipe
 from sunfed.config.task import ComputeSettings
 from sunfed.data.dataset import Architecture, Arrays
 from sunfed.data.images import ImageFolder, ImageReader
-from sunfed.protocol.jobs import ModelCard, Size
+from sunfed.protocol.model_card import ModelCard, Size
 from sunfed.runtime import perceptron
 from sunfed.tensors import head
 from sunfed.tensors.codec import CLASSES, fingerprint, pack_names

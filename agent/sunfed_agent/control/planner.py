@@ -11,7 +11,8 @@ from sunfed.config.cost_table import Profile
 from sunfed.config.cost_table import Workload as ProfileWork
 from sunfed.config.methods import Recipe
 from sunfed.config.radio import Radio
-from sunfed.protocol.jobs import Cost, DataSummary, ModelCard, Size, TrainConfig
+from sunfed.protocol.jobs import Cost, DataSummary
+from sunfed.protocol.model_card import ModelCard, Size, TrainConfig
 
 # The share of a pretrained model's arithmetic, from its end, beyond which training is not expected to gain more.
 USEFUL_DEPTH = 0.5

@@ -2,16 +2,9 @@
 
 from collections.abc import Mapping
 
-from sunfed.protocol.jobs import (
-    Apply,
-    DataSummary,
-    Deployed,
-    Held,
-    ScanData,
-    Slot,
-    WorkJob,
-)
+from sunfed.protocol.jobs import Apply, DataSummary, Deployed, Held, ScanData, WorkJob
 from sunfed.protocol.messages import Invitation, Terms
+from sunfed.protocol.model_card import Slot
 from sunfed.records import Blob, seed_for
 from sunfed_agent.control.planner import Option
 from sunfed_agent.node.state import Assignment, LocalState, NodeState

@@ -8,7 +8,6 @@ never at the event, so the same code starts a step and resumes it after a power 
 import math
 from typing import Any
 
-from sunfed.protocol import codes
 from sunfed.protocol.backoff import Backoff
 from sunfed.protocol.events import (
     Action,
@@ -195,16 +194,18 @@ class Node(Timed):
 
     def _finish(self, assignment: Assignment, plan: Plan, result: WorkResult, outcome: JobOutcome) -> None:
         work, spent = assignment.invitation.work, outcome.turn(assignment, plan, result.samples)
-        if result.stock and result.stock != self.resources.local.stock:
+        progressed = bool(result.stock and result.stock != self.resources.local.stock)
+        if result.stock and progressed:
             uploaded = result.stock.books != self.resources.local.stock.books
             self._note_data(result.stock, **({"gathered_s": self._now_s} if uploaded else {}))
         if outcome.metered and outcome.whole and work and (metered_as := WORK[work].metered_as):
             self.resources.correct(metered_as, plan.option.work, outcome.metered)
         assignment = assignment.changed(spent=spent)
         if not result.update:
-            if spent.reason:
-                return self._decline(assignment, spent.reason)
-            return self._decline(assignment, "too few samples are ready to leave the node", codes.NOTHING_TO_SEND)
+            reason = spent.reason or "too few samples are ready to leave the node"
+            if work and not (spent.reason or progressed):  # the same work would come to nothing again
+                self.resources.note_backoff(self.resources.backoff.after_failure(work, reason, self._now_s))
+            return self._decline(assignment, reason)
         if work and work in self.resources.backoff.by_work:
             self.resources.note_backoff(self.resources.backoff.after_success(work))
         update = Update(
@@ -274,7 +275,7 @@ class Node(Timed):
 
     def _work(self, assignment: Assignment) -> None:
         local, resumed = self.resources.local, assignment.config is not None
-        _, plan, reason = self.resources.choose(self.state.turn, 0, assignment)
+        _, plan, reason, _ = self.resources.choose(self.state.turn, 0, assignment)
         if plan and local.terms:
             assignment = assignment.changed(config=plan.option.config)
             self._set(duty=assignment)
@@ -301,9 +302,9 @@ class Node(Timed):
 
     # Endings
 
-    def _decline(self, assignment: Assignment, reason: str, code: str = "") -> None:
+    def _decline(self, assignment: Assignment, reason: str) -> None:
         if assignment.invitation.work:
-            self._send(Decline(round=assignment.invitation.round, reason=reason[:1000], code=code))
+            self._send(Decline(round=assignment.invitation.round, reason=reason[:1000]))
         self._end_assignment(assignment, reason)
 
     def _end_assignment(self, assignment: Assignment, reason: str) -> None:

@@ -43,6 +43,7 @@ class Choice(NamedTuple):
     margin: Margin
     plan: Plan | None
     reason: str = ""  # why there is none
+    code: str = ""
 
 
 class Resources:
@@ -110,14 +111,18 @@ class Resources:
         """Plan a duty's work or, with no duty, the training to offer."""
         margin, summary = self.margin(), self.local.stock
         if margin.energy_j <= 0:
-            return Choice(margin, None, margin.reason)
+            return Choice(margin, None, margin.reason, codes.NO_ENERGY)
         if not (self._planner and summary.samples):
-            return Choice(margin, None, self.local.problem or "there is no training data")
+            reason, code = self.local.problem or "there is no training data", self.local.problem_code
+            return Choice(margin, None, reason, code or codes.FEW_SAMPLES)
         if paused := self.backoff.reason(self.now_s, assignment.invitation.work if assignment else "train"):
-            return Choice(margin, None, paused)
+            return Choice(margin, None, paused, codes.PAUSED)
         if summary.samples < MIN_CLASS_SAMPLES:
             return Choice(
-                margin, None, f"an update would expose its {summary.samples} samples; {MIN_CLASS_SAMPLES} are needed"
+                margin,
+                None,
+                f"an update would expose its {summary.samples} samples; {MIN_CLASS_SAMPLES} are needed",
+                codes.FEW_SAMPLES,
             )
         limits = Limits(margin.energy_j, traffic_bytes=self.spare_bytes())
         situation = Situation(self._setup.radio(turn), down_bytes, limits, margin.spill_j)
@@ -126,15 +131,20 @@ class Resources:
         unmetered = situation._replace(limits=limits._replace(traffic_bytes=math.inf))
         if self._plan(self._planner, unmetered, assignment):
             left_mb, monthly_mb = max(0, limits.traffic_bytes) / 1e6, self._setup.budget.monthly_mb
-            return Choice(margin, None, f"only {left_mb:.0f} MB of the month's {monthly_mb:.0f} MB are left to use")
+            return Choice(
+                margin,
+                None,
+                f"only {left_mb:.0f} MB of the month's {monthly_mb:.0f} MB are left to use",
+                codes.NO_BYTES,
+            )
         in_time = f" and {max(0, assignment.deadline_s - self.now_s):.0f} s" if assignment else ""
-        return Choice(margin, None, f"no configuration fits in {margin.energy_j:.3g} J{in_time}")
+        return Choice(margin, None, f"no configuration fits in {margin.energy_j:.3g} J{in_time}", codes.NO_ENERGY)
 
     def offer(self, state: NodeState, opened_s: float, serving: str | None, introduced: bool) -> Offer:
         terms, summary, radio = self.local.terms, self.local.stock, self._setup.radio(state.turn)
         model_bytes = wire_bytes(terms.card.sizes[0], int8=False) if terms else 0
         down_bytes = model_bytes // 4 if terms and state.held and True in terms.recipe.int8 else model_bytes
-        margin, plan, reason = self.choose(state.turn, down_bytes, None)
+        margin, plan, reason, code = self.choose(state.turn, down_bytes, None)
         earliest_s = self.budget.earliest_next_s(opened_s, self.now_s, margin.energy_j > 0)
         return Offer(
             turn=state.turn,
@@ -147,6 +157,8 @@ class Resources:
             latency_s=plan.latency_s if plan else radio.latency_s(down_bytes, model_bytes),
             cost_j=plan.energy_j if plan else None,
             reason=reason[:1000],
+            code=code,
+            independent=summary.independent if summary.independent != summary.samples else None,
             held=tuple(dict.fromkeys(held.model for held in state.held.values())),
             serving=serving,
             features=self._features(),

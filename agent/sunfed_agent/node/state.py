@@ -1,8 +1,9 @@
 """What a node must remember across a power cut."""
 
 from sunfed.protocol.history import Turn
-from sunfed.protocol.jobs import DataSummary, Held, Slot, TrainConfig, Work
+from sunfed.protocol.jobs import DataSummary, Held
 from sunfed.protocol.messages import Invitation, Status, Terms, Update
+from sunfed.protocol.model_card import Slot, TrainConfig, Work
 from sunfed.records import Blob, Record
 from sunfed_agent.control.metering import Corrections
 

@@ -15,7 +15,7 @@ from sunfed.runtime.predictions import Prediction
 from sunfed_agent.serving.child import Crashed, Unavailable
 from sunfed_agent.serving.client import MAX_CALL_BYTES, VERSION
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 SILENCE_S = 10.0  # after which a caller makes way for the next
 
@@ -58,7 +58,7 @@ class Calls:
                 try:
                     connection.sendall(msgpack.packb(self._answer(connection)))
                 except OSError as error:
-                    log.info("A caller on %s went away (%s)", self._path, error)
+                    logger.info("A caller on %s went away (%s)", self._path, error)
 
     def _answer(self, connection: socket.socket) -> str | None:
         """Send the predictions, and return what went wrong, if anything."""

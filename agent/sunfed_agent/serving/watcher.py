@@ -22,7 +22,7 @@ from sunfed_agent.serving.child import Crashed, ServingChild, Unavailable
 from sunfed_agent.serving.results import Results
 from sunfed_agent.serving.settings import ServingSettings
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 SERVED_FILE = "served-v1.sqlite"
 REQUEST_FILES = 64  # a new model, and a Python call, wait for at most this many
@@ -90,7 +90,7 @@ class Watcher:
                 longer_s = min(2 * wait_s, MAX_RETRY_S) if isinstance(error, Unavailable) else 0
                 wait_s = max(self._settings.poll_s, longer_s)
                 if str(error) != complaint and not self._closing.is_set():
-                    log.warning("Files in serving.folder = '%s' must wait: %s", self._settings.folder, error)
+                    logger.warning("Files in serving.folder = '%s' must wait: %s", self._settings.folder, error)
                 complaint = str(error)
         if self._arrivals:
             self._arrivals.close()

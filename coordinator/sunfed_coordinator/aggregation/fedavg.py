@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from sunfed.errors import PeerError
+from sunfed.strategies.base import Strategy
 from sunfed.tensors import codec, deltas, head
 from sunfed.tensors.codec import CLASSES, Tensors
 from sunfed.tensors.deltas import is_statistic
@@ -23,14 +24,14 @@ class Average:
     """Takes one update at a time, so memory does not grow with the number of nodes."""
 
     def __init__(self, model: Tensors) -> None:
-        self._model = model
+        self._model, self.weight = model, 0.0
         self._sums: Tensors = {}
         self._whole_weights: dict[str, float] = {}
         self._pruned_weights: Tensors = {}
 
-    def add(self, changes: Iterable[deltas.Change], weight: float, age: int = 0) -> None:
-        """A late update keeps its weight and shrinks, so that it moves the model less even when it comes alone."""
-        factor = weight * freshness(age)
+    def add(self, changes: Iterable[deltas.Change], weight: float, scale: float = 1.0) -> None:
+        """An update that is scaled down keeps its weight, so it moves the model less even when it comes alone."""
+        factor, self.weight = weight * scale, self.weight + weight
         for name, values, where in changes:
             shape = self._model[name].shape
             if name not in self._sums:
@@ -60,16 +61,18 @@ def average(
     parts: Sequence[ClientUpdate],
     read: Callable[[str], Tensors],
     weigh: Callable[[ClientUpdate, Tensors], float],
-) -> tuple[Tensors, dict[str, str]]:
-    """Return the mean change, and why each node that was left out was refused."""
+    strategy: Strategy,
+) -> tuple[Average, dict[str, str]]:
+    """Return the sum of the updates, and why each node that was left out was refused."""
     limit = MAX_NORM_OF_MODEL * max(1.0, _norm(model.items()))
     refused: dict[str, str] = {}
+    longest = math.inf
     while True:
         mean, norms = Average(model), {}
-        for part in (part for part in parts if part.blob and part.node not in refused):
+        for part in (part for part in parts if part.node not in refused and not part.left_out):
             try:
-                update = read(part.blob or "")
-                changes = list(deltas.read_update(_with_rows_named(update, model), model))
+                update = read(part.blob)
+                changes = changes_in(update, model, strategy)
                 norm = _norm((change.name, change.values) for change in changes)
                 if not norm <= limit:
                     raise PeerError(f"its norm is {norm:.3g}, and at most {limit:.3g} is credible")
@@ -77,7 +80,7 @@ def average(
                     is_statistic(name) and np.abs(values).max(initial=0) > MAX_STATISTIC for name, values, _ in changes
                 ):
                     raise PeerError("its BatchNorm statistics are past all reason")
-                mean.add(changes, weigh(part, update), part.age)
+                mean.add(changes, weigh(part, update), freshness(part.age) * (longest / norm if norm > longest else 1))
                 norms[part.node] = norm
             except (PeerError, FileNotFoundError) as error:
                 refused[part.node] = str(error)[:500]
@@ -85,11 +88,18 @@ def average(
         typical = statistics.median(norms.values()) if len(norms) >= 3 else math.inf
         bound = max(MAX_NORM_OF_MEDIAN * typical, limit / 20)
         outliers = {node: norm for node, norm in norms.items() if norm > bound}
-        if not outliers:
-            return mean.deltas(), refused
         refused |= {
             node: f"its norm is {norm:.3g}, against a median of {typical:.3g}" for node, norm in outliers.items()
         }
+        if outliers:
+            continue
+        if longest < math.inf or not max(norms.values(), default=0) > strategy.MAX_NORM_OF_MEDIAN * typical > 0:
+            return mean, refused
+        longest = strategy.MAX_NORM_OF_MEDIAN * typical
+
+
+def changes_in(update: Tensors, model: Tensors, strategy: Strategy) -> list[deltas.Change]:
+    return list(strategy.decompress(_with_rows_named(update, model), model))
 
 
 def moved(model: Tensors, change: Tensors) -> Tensors:
@@ -105,6 +115,11 @@ def moving_average(mean: Tensors, model: Tensors, steps: int, longest: float) ->
     decay = min(longest, steps / (steps + 3))
     floats = (name for name, tensor in model.items() if tensor.dtype.kind == "f" and name in mean)
     return model | {name: np.asarray(decay * mean[name] + (1 - decay) * model[name]) for name in floats}
+
+
+def averaged(memory: Tensors) -> Tensors:
+    """The moving average of the weights, out of a stage's optimiser state."""
+    return {name.removeprefix("mean/"): values for name, values in memory.items() if name.startswith("mean/")}
 
 
 def with_rows(arrays: Tensors, rows: int) -> Tensors:

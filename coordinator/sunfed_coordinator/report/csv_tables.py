@@ -8,8 +8,8 @@ from typing import Any, TextIO
 
 from sunfed import formatting
 from sunfed.protocol.history import Hour, Inferred, Round, Slept, Totals, Turn
-from sunfed.protocol.jobs import TrainConfig
 from sunfed.protocol.messages import COORDINATOR
+from sunfed.protocol.model_card import TrainConfig
 from sunfed.records import Keyed
 from sunfed.storage.store import Store
 from sunfed_coordinator.report.overview import sums_by_node, timeline_of

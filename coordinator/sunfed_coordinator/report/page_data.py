@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from sunfed import formatting
 from sunfed.protocol.history import Hour, Round, Slept, Totals, Turn
-from sunfed.protocol.jobs import TrainConfig
 from sunfed.protocol.messages import COORDINATOR
+from sunfed.protocol.model_card import TrainConfig
 from sunfed.service.status import Overview, Timeline
 from sunfed.storage.store import Row, Store
 from sunfed.units import HOUR_S, WH_J

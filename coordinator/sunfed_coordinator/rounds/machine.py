@@ -25,12 +25,13 @@ from sunfed.protocol.events import (
     Undecodable,
 )
 from sunfed.protocol.jobs import Create, Created, Evaluate, Evaluated, Failed
-from sunfed.protocol.messages import Decline, Invitation, Message, Offer, Pass, Standby, Terms, Update
+from sunfed.protocol.messages import Decline, Hello, Invitation, Message, Offer, Pass, Report, Standby, Terms, Update
 from sunfed.records import Record
 from sunfed.units import DAY_S
+from sunfed_coordinator.courses.base import Course, Step
+from sunfed_coordinator.courses.table import COURSES
 from sunfed_coordinator.rounds import invitations as inviting
-from sunfed_coordinator.rounds import pending_updates, round_log
-from sunfed_coordinator.rounds.course import Course
+from sunfed_coordinator.rounds import pending_updates, round_log, stall
 from sunfed_coordinator.rounds.offer_pool import OfferPool
 from sunfed_coordinator.rounds.participants import Participants
 from sunfed_coordinator.selection import Selector
@@ -41,6 +42,8 @@ from sunfed_coordinator.state.trial import Orders, Trial
 
 JOB_RETRY_S = 300.0
 MAX_REJECTED = 1000
+FIRST_ROUND_S = 900.0  # that the first round may wait for nodes which are still scanning their data
+RESTING = "the model has stopped improving, and waits for new data"
 
 
 class Coordinator(Timed):
@@ -51,6 +54,9 @@ class Coordinator(Timed):
         self.roster = Roster(saved, self._act)
         self.failure: Failed | None = None  # of the latest job
         self.waiting_for = ""  # why no round is open
+        self.resting = False  # nothing is left to do until data changes, or another node can work
+        self.stall = ""  # why learning is stuck, if it is
+        self._review_at_s = -math.inf
         self._participants = Participants(self.roster, self.state.round if self.state.open else None, self._act)
         self._offer_pool = OfferPool()
         self._passed: dict[str, Pass] = {}
@@ -69,11 +75,15 @@ class Coordinator(Timed):
         updates = [*self._participants.announced.values(), *(pending.update for pending in roster.pending.values())]
         models = state.progress.blobs() if state.progress else {state.created.weights.digest if state.created else ""}
         statistics = {holding.statistics or "" for holding in roster.holdings.values()}
+        statistics |= {holding.earlier[1] for holding in roster.holdings.values() if holding.earlier}
         return (models | statistics | {update.blob.digest for update in updates}) - {""}
 
     def serves(self, digest: str) -> bool:
         """Published models alone, so that no node can read another's update."""
         return digest in self._published
+
+    def ignores(self, node: str) -> bool:
+        return node in self.orders.revoked or node in self.roster.retired
 
     def carried(self, size_bytes: int, now_s: float) -> list[Action]:
         return []
@@ -81,7 +91,7 @@ class Coordinator(Timed):
     def handle(self, event: Event, now_s: float) -> list[Action]:
         self._begin(now_s)
         match event:
-            case Received(node, _) | Undecodable(node, _) if node in self.orders.revoked:
+            case Received(node, _) | Undecodable(node, _) if self.ignores(node):
                 pass
             case Received(node, message):
                 self._hear(node, message)
@@ -100,6 +110,8 @@ class Coordinator(Timed):
                 self._obey(record)
         if not self._job and self._due(self._retry_at_s):
             self._advance()
+        if self._due(self._review_at_s):
+            self._review()
         return self._out
 
     # Events
@@ -113,6 +125,9 @@ class Coordinator(Timed):
                 self._participants.hear(node, message, self.state.progress, self._largest_update_bytes, self._now_s)
             case Decline() if seat and seat.invitation.round == message.round and not seat.answered:
                 self._participants.settle(node, "refused", message.reason or "declined")
+                self.roster.note_miss(node, self._now_s)
+            case Report() if node not in self.roster.members and node not in self.roster.rejected:
+                self._send(node, Hello())  # its offer went to a coordinator with another store, and still stands
 
     def _hear_offer(self, node: str, offer: Offer) -> None:
         course, limit = self._course(), self.trial.round.max_samples
@@ -137,9 +152,7 @@ class Coordinator(Timed):
         if delivery := inviting.delivery(course, offer):
             self._offer_pool.expect(node)
             return self._send(node, delivery)
-        member = self.roster.members[node]
-        if offer.samples != member.samples or offer.margin_j > member.initial_j:
-            self.roster.amend(node, samples=offer.samples, initial_j=max(offer.margin_j, member.initial_j))
+        self.roster.note_offer(node, offer)
         self._offer_pool.add(node, offer, self._now_s)
         paused = self.roster.refusals.reason(node, self._now_s)
         self._send(
@@ -160,7 +173,7 @@ class Coordinator(Timed):
             self._publish_terms()
             self._out += [Send(node, self._terms) for node in self.roster.members if self._terms]
         elif isinstance(record, Orders):
-            self.orders = record
+            self.orders, self.roster.retired = record, frozenset(record.retired)
             if record.mode == "stopped":
                 self._participants.refuse_outstanding("the trial is stopped", "stopped")
             elif self._rollbacks_due():
@@ -169,6 +182,11 @@ class Coordinator(Timed):
                 self._participants.refuse(node, "this node is revoked")
                 self._offer_pool.forget(node)
                 self.roster.expel(node)
+            for node in sorted(self.roster.retired & self._participants.outstanding):
+                self._participants.refuse(node, "this node is retired")
+            for node in self.roster.retired:
+                self._offer_pool.forget(node)
+            self._review_at_s, self.resting = -math.inf, False
             self.waiting_for = "" if record.mode == "running" else f"the trial is {record.mode}"
         self._unsettled, self._retry_at_s = True, -math.inf
         self._offer_pool.stir()
@@ -179,17 +197,19 @@ class Coordinator(Timed):
         match result:
             case Created() if isinstance(job, Create):
                 self._set(created=result, created_for=job.recipe.prune)
+                self.roster.expected_classes = result.classes
                 self._publish_terms()
             case Aggregated() if isinstance(job, Aggregate):
-                pending_updates.record_result(self.roster, job, self._aggregating, result)
-                pending_updates.count_answers(self.roster, job, result, self._now_s)
+                self._move(result.progress)
+                if course := self._course():
+                    self._move(pending_updates.record_result(course, job, self._aggregating, result))
                 self._note(result.note, *(f"{node}: refused, as {why}" for node, why in result.refused.items()))
                 if job.step == "roll back":
                     done = len(self.orders.rollbacks) - len(self._rollbacks_due())
                     self._set(rollbacks=(*self.orders.rollbacks[:done], job.round))
-                elif job.step == "nominate":
-                    self._set(nominated_s=self._now_s)
-                self._move(result.progress)
+                if {part.node for part in job.parts} - result.refused.keys():
+                    self._set(advanced_s=self._now_s)
+                    self.stall = ""
                 if job.step == "begin" and self._terms:
                     self._out += [Send(node, self._terms) for node in self.roster.members]
             case Evaluated() | Failed() if isinstance(job, Evaluate):
@@ -210,6 +230,9 @@ class Coordinator(Timed):
                 Aggregate(step="begin", progress=first, card=state.created.card, trial=self.trial, round=0)
             )
         if state.open and participants.outstanding:
+            if course.VALIDATES and (deadline_s := self._straggler_deadline_s(state.open)) < state.open.deadline_s:
+                self._set(open=state.open.changed(deadline_s=deadline_s, opened_s=None))
+                return self._advance()
             if not self._due(state.open.deadline_s):
                 if self._due(participants.remind_at_s):
                     participants.remind_all(state.open.deadline_s - self._now_s, self._now_s)
@@ -217,6 +240,7 @@ class Coordinator(Timed):
                 return
             for node in sorted(participants.outstanding):
                 participants.settle(node, "late", "no update came before the deadline")
+                self.roster.note_miss(node, self._now_s)
         if (self._unsettled or state.open) and self._settle(course, state.created):
             return
         if state.open:
@@ -229,9 +253,8 @@ class Coordinator(Timed):
         state, adopted = self.state, course.progress.adopted
         self._note(*pending_updates.drop_outdated(course))
         back_to = self._rollbacks_due()
-        waited_s = self._now_s - state.nominated_s
         job, self._aggregating = pending_updates.next_job(
-            course, state.round, back_to[0] if back_to else None, waited_s
+            course, state.round, back_to[0] if back_to else None, self._offer_pool.offers(self._now_s)
         )
         if job:
             self._start(job)
@@ -240,46 +263,59 @@ class Coordinator(Timed):
         self._unsettled = self._job is not None
         return self._unsettled
 
+    def _straggler_deadline_s(self, round_: OpenRound) -> float:
+        """Once half have answered, the rest get as long again. Their updates count in a later step."""
+        participants = self._participants
+        if round_.opened_s is None or 2 * len(participants.outstanding) > len(participants.seated):
+            return math.inf
+        if not any(pending.work == round_.work for pending in self.roster.pending.values()):
+            return math.inf
+        return self._now_s + max(inviting.QUICK_S, self._now_s - round_.opened_s)
+
     def _gather(self, course: Course) -> None:
-        offer_pool, wait_s = self._offer_pool, self.trial.round.gather_s
-        at_least = 1 if self.state.round else self.trial.round.first_nodes
+        offer_pool, wait_s, at_least = self._offer_pool, self.trial.round.gather_s, 1
+        if not self.state.round:
+            at_least = self.trial.round.first_nodes
+            wait_s = max(wait_s, FIRST_ROUND_S) if offer_pool.is_expecting else wait_s
         if not offer_pool.is_complete(self.roster.members, at_least, wait_s, self._now_s):
             self._due(offer_pool.wake_at_s)
             return
-        offers, waits, refusals = offer_pool.offers(self._now_s), self.roster.waits, self.roster.refusals
-        if waits.review(self._now_s):
-            self._unsettled = True
-            return self._advance()
-        if progress := course.awakened(offers):
-            waits.end(waits.since_s)
-            for node in course.newcomers(offers):
-                self.roster.amend(node, wakings=self.roster.members[node].wakings + 1)
-            self._move(progress)
-            return self._advance()
-        if job := pending_updates.growth(course, self.state.round):
-            self._aggregating = ()
-            return self._start(job)
-        call = course.call(offers)
-        if call.lacking and call.work and (call.work == "statistics" or self.roster.waiting(call.work)):
-            waits.begin(call.lacking, self._now_s)
-        if refusals:
-            rested = (node for node in call.offers if not refusals.reason(node, self._now_s, call.work))
-            call = call._replace(offers={node: call.offers[node] for node in rested})
-        number, invitations = self.state.round + 1, dict[str, Invitation]()
-        if call.work:
-            invitations, cohort = inviting.invite(course, call.work, call, number, self.state.cohort, self.selector)
+        offers = offer_pool.offers(self._now_s)
+        match course.before_round(offers):
+            case Step(name, note):
+                self._aggregating = ()
+                self._start(pending_updates.job(course, name, self.state.round, note=note))
+            case GlobalState() as progress:
+                self._move(progress)
+                self._advance()
+            case None:
+                self._open_round(course, offers)
+
+    def _open_round(self, course: Course, offers: dict[str, Offer]) -> None:
+        request, number, invitations = course.request(offers), self.state.round + 1, dict[str, Invitation]()
+        if request.work:
+            invitations, cohort = inviting.invite(
+                course, request.work, request, number, self.state.cohort, self.selector
+            )
             if cohort != self.state.cohort:
                 self._set(cohort=cohort)
-        passed = {} if course.staged else offers.keys() - invitations.keys()
-        offer_pool.close([*invitations, *passed], wait_s, self._now_s)
-        self.waiting_for = "" if invitations else call.shortfall(len(offers))
+        passed = set() if course.VALIDATES else offers.keys() - invitations.keys()
+        self._offer_pool.close([*invitations, *passed], self.trial.round.gather_s, self._now_s)
+        self.resting = not request.work
+        if self.resting or invitations:
+            self.waiting_for = RESTING if self.resting else ""
+        elif request.waiting_for:
+            self.waiting_for = f"waiting for {request.waiting_for}"
+        else:
+            self.waiting_for = f"none of the {len(offers)} nodes that offered was eligible"
         # The staged course holds no round without work, but for one a day that records why.
         quiet_s = self._now_s - (self.state.closed_s or self._now_s)
-        if call.work and offers and (invitations or not course.staged or quiet_s >= DAY_S):
-            remaining_s = max((invitation.remaining_s for invitation in invitations.values()), default=0.0)
+        if request.work and offers and (invitations or not course.VALIDATES or quiet_s >= DAY_S):
+            deadline_s = self._now_s + max((it.remaining_s for it in invitations.values()), default=0.0)
             self._note(self.waiting_for)
             self._set(
-                round=number, open=OpenRound(work=call.work, deadline_s=self._now_s + remaining_s, offers=len(offers))
+                round=number,
+                open=OpenRound(work=request.work, deadline_s=deadline_s, offers=len(offers), opened_s=self._now_s),
             )
             self._participants.open(invitations, course.progress, self._now_s)
             for node in sorted(passed):
@@ -288,6 +324,22 @@ class Coordinator(Timed):
             self._advance()
         elif self.state.closed_s is None:
             self._set(closed_s=self._now_s)
+
+    def _review(self) -> None:
+        """See whether learning is stuck."""
+        state, course, now_s = self.state, self._course(), self._now_s
+        self._review_at_s, self.stall = now_s + stall.REVIEW_S, ""
+        self._due(self._review_at_s)
+        at_rest = course and course.progress.stage == "rest" and not course.progress.candidate
+        if not course or at_rest or self.finished or self.orders.mode != "running":
+            if state.advanced_s is not None:
+                self._set(advanced_s=None)
+        elif state.advanced_s is None:
+            self._set(advanced_s=now_s)
+        else:
+            self.stall = stall.reason(
+                course, self._offer_pool.latest(now_s), self.waiting_for, now_s - state.advanced_s
+            )
 
     def _close(self, round_: OpenRound) -> None:
         seats = {node: seat for node in self._participants.seated if (seat := self._participants.seat(node))}
@@ -301,7 +353,11 @@ class Coordinator(Timed):
 
     def _course(self) -> Course | None:
         created, progress = self.state.created, self.state.progress
-        return Course(self.trial, created.card, progress, self.roster) if created and progress else None
+        if not (created and progress):
+            return None
+        stage_age_s = 0.0 if self.state.stage_s is None else self._now_s - self.state.stage_s
+        kind = COURSES[created.card.course(self.trial.recipe)]
+        return kind(self.trial, created.card, progress, self.roster, self._now_s, stage_age_s)
 
     def _rollbacks_due(self) -> tuple[int, ...]:
         """Compared by value, so that an order still counts after the file of orders was deleted and begun again."""
@@ -310,7 +366,10 @@ class Coordinator(Timed):
         return asked[same:]
 
     def _move(self, progress: GlobalState) -> None:
-        self._set(progress=progress)
+        before = self.state.progress
+        restarted = not before or before.lineage != progress.lineage or self.state.stage_s is None
+        self._set(progress=progress, stage_s=self._now_s if restarted else self.state.stage_s)
+        self.resting = False
         self._published, self._unsettled = progress.published(), True
         self._offer_pool.stir()
 
@@ -320,7 +379,7 @@ class Coordinator(Timed):
         self._terms, self._terms_digest, self._largest_update_bytes = None, None, 0
         if created:
             held_out = trial.course.validation_share, 0.0 if created.has_test_data else trial.course.test_share
-            staged = trial.recipe.course == "staged"
+            staged = COURSES[created.card.course(trial.recipe)].VALIDATES
             self._terms = Terms(
                 card=created.card, recipe=trial.recipe, seed=trial.seed, held_out=held_out if staged else ()
             )

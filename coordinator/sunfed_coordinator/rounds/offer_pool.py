@@ -16,10 +16,12 @@ class OfferPool:
     """Nothing here is stored, since a node repeats its offer until it is taken up."""
 
     def __init__(self) -> None:
-        self.closes_s = math.inf
+        self.closes_s = self._began_s = math.inf
         self._offers: dict[str, tuple[Offer, float]] = {}
         self._due_s: dict[str, float] = {}
         self._awaited: set[str] = set()
+        self._expected: set[str] = set()  # told to offer again
+        self._latest: dict[str, tuple[Offer, float]] = {}  # taken up or not
         self._news = False
         self._rested_s = -math.inf
 
@@ -29,6 +31,8 @@ class OfferPool:
 
     def add(self, node: str, offer: Offer, now_s: float) -> None:
         self._offers[node] = offer, now_s + offer.expires_in_s
+        self._latest[node] = offer, now_s + max(offer.expires_in_s, offer.next_in_s) + HOUR_S
+        self._expected.discard(node)
         self._due_s[node] = now_s + offer.next_in_s
         self._awaited.discard(node)
         self._news = True
@@ -37,6 +41,15 @@ class OfferPool:
         """Wait for a node that is about to offer again."""
         self.forget(node)
         self._awaited.add(node)
+        self._expected.add(node)
+
+    @property
+    def is_expecting(self) -> bool:
+        return bool(self._expected)
+
+    def latest(self, now_s: float) -> dict[str, Offer]:
+        """The last offer of each node that is not overdue with its next."""
+        return {node: offer for node, (offer, until_s) in self._latest.items() if until_s >= now_s}
 
     def forget(self, node: str) -> None:
         self._offers.pop(node, None)
@@ -53,9 +66,9 @@ class OfferPool:
             self.closes_s = math.inf
             return False
         if self.closes_s == math.inf:
-            self.closes_s = now_s + wait_s
-            absent = (node for node in members if node not in self._offers)
-            self._awaited = {node for node in absent if self._due_s.get(node, now_s) <= self.closes_s}
+            self._began_s, absent = now_s, (node for node in members if node not in self._offers)
+            self._awaited = {node for node in absent if self._due_s.get(node, now_s) <= now_s + wait_s}
+        self.closes_s = self._began_s + wait_s
         return now_s >= self.closes_s or (not self._awaited and len(self._offers) >= at_least)
 
     def offers(self, now_s: float) -> dict[str, Offer]:

@@ -7,6 +7,7 @@ from sunfed.protocol.events import Action, Fetch, Log, Send
 from sunfed.protocol.history import Contribution
 from sunfed.protocol.messages import Hello, Invitation, Receipt, Update
 from sunfed.records import Blob
+from sunfed_coordinator.rounds.work.table import WORK
 from sunfed_coordinator.state.fleet import Outcome, Participation, Pending
 from sunfed_coordinator.state.progress import GlobalState
 from sunfed_coordinator.state.roster import Roster
@@ -31,10 +32,9 @@ class Participants:
         self.seated, self.outstanding = list(invitations), set(invitations)
         self.remind_at_s, self._reminder_s = now_s + FIRST_REMINDER_S, FIRST_REMINDER_S
         for node, invitation in invitations.items():
-            seat = Participation(
-                invitation=invitation, subject=progress.subject(invitation.work or "train"), serial=progress.serial
-            )
-            times = self._roster.members[node].times + (invitation.work in ("train", "head"))
+            kind = WORK[invitation.work or "train"]
+            seat = Participation(invitation=invitation, subject=kind.subject(progress), serial=progress.serial)
+            times = self._roster.members[node].times + (1 if kind.IS_STEP else 0)
             self._roster.amend(node, seat=seat, times=times)
             self._forget_announcement(node)
             self._act(Send(node, invitation))
@@ -57,11 +57,11 @@ class Participants:
         work, samples = seat.invitation.work or "train", self._roster.members[node].samples
         if seat.answered:
             self._act(Send(node, Receipt(round=update.round, refusal=seat.refusal)))
-        elif seat.subject != progress.subject(work):
+        elif seat.subject != WORK[work].subject(progress):
             self.refuse(node, "it came after the model that it was for had been replaced")
         elif update.blob.size_bytes > largest_bytes:
             self.blame(node, f"{update.blob.size_bytes} bytes is more than the model could need", now_s)
-        elif work in ("train", "head") and not 0 < update.samples <= GROWTH * samples:
+        elif WORK[work].IS_STEP and not 0 < update.samples <= GROWTH * samples:
             self.blame(node, f"it claims {update.samples} samples, and offered {samples}", now_s)
         else:
             self.announced[node] = update
@@ -88,6 +88,7 @@ class Participants:
         """Refuse an update for a fault of its own, which the next one may well share."""
         if seat := self.seat(node):
             self._roster.refusals.count(node, seat.invitation.work or "train", refusal, now_s)
+            self._roster.note_miss(node, now_s, refusal)
         self.refuse(node, refusal)
 
     def refuse_outstanding(self, refusal: str, outcome: Outcome = "refused") -> None:

@@ -48,7 +48,6 @@ class TelemetryReceiver:
         self._out = []
         if isinstance(event, Received) and isinstance(event.message, Report):
             self._hear(event.peer, event.message, now_s)
-            return self._out
         actions = self._coordinator.handle(event, now_s)
         for action in actions:
             match action:
@@ -61,7 +60,7 @@ class TelemetryReceiver:
         return [*actions, *self._out]
 
     def _hear(self, node: str, report: Report, now_s: float) -> None:
-        if node in self._coordinator.orders.revoked or (node not in self._heard and len(self._heard) >= MAX_NODES):
+        if self._coordinator.ignores(node) or (node not in self._heard and len(self._heard) >= MAX_NODES):
             return
         heard = self._heard.get(node, NodeReport())
         journals, sums = dict(heard.journals), heard.sums
@@ -93,9 +92,15 @@ class TelemetryReceiver:
     def _note_condition(self) -> None:
         coordinator, old = self._coordinator, self._condition
         failure = self._gauges()[2] or (f"its latest job failed: {job.reason}" if (job := coordinator.failure) else "")
-        now = coordinator.trial.method, coordinator.waiting_for, failure, coordinator.finished
-        if now != (old.method, old.waiting_for, old.failure, old.finished):
-            self._condition = old.changed(method=now[0], waiting_for=now[1], failure=failure, finished=now[3])
+        now = {
+            "method": coordinator.trial.method,
+            "waiting_for": coordinator.waiting_for,
+            "failure": failure,
+            "finished": coordinator.finished,
+            "stall": coordinator.stall,
+        }
+        if any(getattr(old, name) != value for name, value in now.items()):
+            self._condition = old.changed(**now)
             self._out.append(Save(CONDITION, self._condition))
 
 

@@ -3,7 +3,7 @@
 from typing import ClassVar, Literal
 from sunfed.protocol.jobs import Created
 from sunfed.protocol.jobs import Evaluated
-from sunfed.protocol.jobs import Work
+from sunfed.protocol.model_card import Work
 from sunfed.protocol.messages import Invitation
 from sunfed.protocol.messages import Update
 from sunfed.records import Keyed, Record
@@ -34,20 +34,39 @@ class Member(Keyed):
     initial_j: float = 0.0
     times: int = 0  # that it was invited to learn
     has_trained: bool = False
-    wakings: int = 0  # of a resting course, so that it could train for the first time
-    refused_statistics: str | None = None  # not to be asked for again
+    steps: int = 0  # gradient steps that its data has been in, since it last grew by a tenth
+    grown_samples: int = 0  # its samples then
+    independent: int | None = None  # of its samples, if some are near-copies or of one burst
+    misses: int = 0  # invitations in a row that gave no update
+    missed_s: float = 0.0
+    refusal: str = ""  # why the last of them was refused, if it was
+    fault: str = ""  # why validation shows that its data is wrong, if it does
+    refused_statistics: str | None = None  # that were malformed, and are not to be asked for again
     seat: Participation | None = None  # its latest
 
 
 class NodeStatistics(Keyed):
-    """A node's classes, and its statistics in the fleet's sum."""
+    """A node's classes, and its statistics."""
 
     KEY: ClassVar = "holding"
 
     classes: tuple[str, ...] = ()
-    statistics: str | None = None
-    counted: tuple[str, ...] = ()
+    statistics: str | None = None  # for the current generation. They are kept even while they are outvoted
+    counted: tuple[str, ...] = ()  # the classes that the head has from them
     ever_counted: bool = False  # in any generation, so the adopted model may rest on them
+    fault: str = ""  # what is wrong with them
+    earlier: tuple[str, str] | None = None  # the generation before and its statistics, in case the fleet goes back
+
+
+class SiteCounts(Keyed):
+    """What a node last measured of an adopted model."""
+
+    KEY: ClassVar = "counts"
+
+    model: str
+    at_s: float
+    # For each class: independent samples and hits in validation, then the same in test.
+    by_class: dict[str, tuple[float, float, float, float]]
 
 
 class Pending(Keyed):
@@ -75,13 +94,15 @@ class OpenRound(Record):
     work: Work
     deadline_s: float
     offers: int
+    opened_s: float | None = None
 
 
 class FleetState(Record):
     created: Created | None = None
     created_for: tuple[float, ...] = ()  # the pruning ratios on its card
     progress: GlobalState | None = None
-    nominated_s: float = 0.0
+    stage_s: float | None = None  # when the stage began
+    advanced_s: float | None = None  # when learning last moved on; None while nothing is to be done
     evaluated: Evaluated | None = None
     evaluated_model: str | None = None
     reported_model: str | None = None  # the adopted one, when a round last closed

@@ -62,3 +62,4 @@ class CoordinatorHealth(Record):
     waiting_for: str = ""
     failure: str = ""
     finished: bool = False
+    stall: str = ""  # why learning is stuck, and what would help

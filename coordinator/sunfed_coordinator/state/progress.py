@@ -3,13 +3,16 @@
 from typing import Literal
 
 from sunfed.protocol.history import Score
-from sunfed.protocol.jobs import ModelCard
+from sunfed.protocol.model_card import ModelCard
 from sunfed.protocol.jobs import Held
-from sunfed.protocol.jobs import Work
+from sunfed.protocol.model_card import Work
 from sunfed.records import Blob
 from sunfed.records import Record
 from sunfed_coordinator.state.trial import Trial
 from sunfed_coordinator.state.versions import Version
+
+Stage = Literal["train", "head", "rest"]
+ClassCounts = dict[str, tuple[float, float, float, float]]
 
 
 class ModelRecord(Record):
@@ -28,11 +31,20 @@ class ModelRecord(Record):
         return self.weights.blobs() | (self.backbone.blobs() if self.backbone else set()) | {self.ranges or ""}
 
 
+class LastUpdate(Record):
+    """A node's latest update, which stands in for the node while it is away."""
+
+    blob: str
+    base: str  # the blob of the model that it was made from
+    samples: int
+    classes: tuple[str, ...]
+
+
 class GlobalState(Record):
-    stage: Literal["train", "head", "rest"]
+    stage: Stage
     trained: Version  # what gradient training moves: a whole model, or a backbone
     backbone: Version | None = None  # the generation that statistics and the head are for
-    total: str | None = None  # the blob of the fleet's summed statistics
+    solved: bool = True  # the head is up to date with the statistics that are stored
     head: Version | None = None
     optimiser: str | None = None  # the blob of the stage's momentum and moving average
     steps: int = 0  # in this stage
@@ -45,26 +57,22 @@ class GlobalState(Record):
     candidate: ModelRecord | None = None
     adopted: ModelRecord | None = None
     earlier: tuple[ModelRecord, ...] = ()  # oldest first
-    best: float = 0.0  # the stage's best validation
-    stale: int = 0  # validations since then
-    settled_samples: int = 0  # the fleet's data when learning last came to rest
-    tuned_samples: int = 0  # and when fine-tuning last began
+    lead: float | None = None  # of the stage's best candidate over the adopted model, in validation accuracy
+    stale: int = 0  # validations since that candidate
+    tuned_samples: int = 0  # the fleet's data when fine-tuning last began
+    tuned_sites: int = 0
+    last_updates: dict[str, LastUpdate] = {}  # by node, oldest first
 
-    def subject(self, work: Work) -> str:
-        """What work of a kind refers to. An update counts only while this stays the same."""
-        if work == "statistics":
-            return self.backbone.model if self.backbone else ""
-        if work == "check":
-            return " ".join(model.weights.model for model in (self.candidate, self.adopted) if model)
-        return f"{self.stage} {self.lineage}"
+    @property
+    def generation(self) -> str:
+        return self.backbone.model if self.backbone else ""
 
-    def is_one_generation(self) -> bool:
-        """Whether the candidate, the adopted model and the summed statistics all rest on the same features."""
-        backbones = (model and model.backbone for model in (self.candidate, self.adopted))
-        return bool(self.total) and all(it and it.model == self.subject("statistics") for it in backbones)
+    @property
+    def generation_is_adopted(self) -> bool:
+        return bool(self.adopted and self.adopted.backbone and self.adopted.backbone.model == self.generation)
 
-    def begin(self, stage: str, **fields: object) -> "GlobalState":
-        fresh = {"optimiser": None, "steps": 0, "best": 0.0, "stale": 0, "lineage": self.lineage + 1}
+    def begin(self, stage: Stage, **fields: object) -> "GlobalState":
+        fresh = {"optimiser": None, "steps": 0, "lead": None, "stale": 0, "lineage": self.lineage + 1}
         return self.changed(stage=stage, **fresh | fields)
 
     def adopt(self, model: ModelRecord, keep: int) -> "GlobalState":
@@ -79,37 +87,37 @@ class GlobalState(Record):
         return set().union(*(holder.blobs() for holder in holders if holder))
 
     def blobs(self) -> set[str]:
-        return self.published() | {self.total or "", self.optimiser or ""}
+        return self.published() | {self.optimiser or ""} | {blob for it in self.last_updates.values() for blob in (it.blob, it.base)}
 
 
 class ClientUpdate(Record):
     """One node's share of a step."""
 
     node: str
-    blob: str | None  # None takes the node's statistics out
-    samples: int = 0  # that it trained on or, for statistics, that it may count
+    blob: str
+    samples: int = 0  # that it counts for
     age: int = 0
-    replaces: str | None = None  # its earlier statistics
-    ever_counted: bool = False  # when it is taken out: in this generation or another
-
-
-Step = Work | Literal["begin", "grow", "nominate", "withdraw", "roll back", "give up"]
+    classes: tuple[str, ...] = ()
+    left_out: bool = False  # validation has shown its data to be wrong
 
 
 class Aggregate(Record):
-    step: Step
+    step: str  # a kind of work, or one of the steps that need no update
     progress: GlobalState | Blob  # a bare blob is the first model
     card: ModelCard
     trial: Trial
     round: int  # the current one or, to roll back, the one to go back to
     parts: tuple[ClientUpdate, ...] = ()
+    others: tuple[ClientUpdate, ...] = ()  # what is stored of the nodes that have no part in it, and should count
     classes: tuple[str, ...] = ()  # that the fleet holds
-    samples: int = 0  # likewise
-    absent: tuple[str, ...] = ()  # the classes that the step has stopped waiting for
+    withdrawn: tuple[str, ...] = ()  # nodes that were revoked
+    note: str = ""
 
 
 class Aggregated(Record):
     progress: GlobalState
-    refused: dict[str, str] = {}  # node -> why
-    counted: dict[str, tuple[str, ...]] = {}  # node -> the classes in its new statistics
+    refused: dict[str, str] = {}  # by node: why its update was no good
+    faults: dict[str, str] = {}  # by node: what is wrong with its data
+    counted: dict[str, tuple[str, ...]] | None = None  # by node: its classes in a head that was solved again
+    counts: dict[str, ClassCounts] = {}  # by node: how the model that is now adopted did
     note: str = ""

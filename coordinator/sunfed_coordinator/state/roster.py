@@ -8,18 +8,22 @@ from typing import Any
 from typing import Generic
 from typing import TypeVar
 
-from sunfed.protocol.jobs import Work
+from sunfed.config.thresholds import GROUP_SAMPLES
+from sunfed.protocol.messages import Offer
+from sunfed.protocol.backoff import FREE_TRIES
+from sunfed.protocol.model_card import Work
 from sunfed.protocol.events import Save
 from sunfed.records import MAX_CLASSES
 from sunfed.records import Keyed
-from sunfed_coordinator.state.stalls import RefusalBackoff
-from sunfed_coordinator.state.stalls import ClassWaits
+from sunfed_coordinator.state.refusals import RefusalBackoff
 from sunfed_coordinator.state.fleet import NodeStatistics
 from sunfed_coordinator.state.fleet import Member
 from sunfed_coordinator.state.fleet import Pending
-from sunfed_coordinator.state.fleet import RejectedNode
+from sunfed_coordinator.state.fleet import RejectedNode, SiteCounts
 
 MAX_NODES = 100_000
+FLOOD_RATIO = 2  # of a node's samples to what they count for
+NEW_DATA = 1.1  # the growth after which a node's data counts as unused
 
 RecordT = TypeVar("RecordT", bound=Keyed)
 
@@ -45,7 +49,10 @@ class Roster:
     def __init__(self, saved: Mapping[str, Any], save: Callable[[Save], None]) -> None:
         self.members, self.holdings = Rows(Member, saved, save), Rows(NodeStatistics, saved, save)
         self.pending, self.rejected = Rows(Pending, saved, save), Rows(RejectedNode, saved, save)
-        self.refusals, self.waits = RefusalBackoff(), ClassWaits(saved, save)
+        self.counts, self.refusals = Rows(SiteCounts, saved, save), RefusalBackoff()
+        self.retired: frozenset[str] = frozenset()
+        created = saved.get("state", {}).get("created") or {}
+        self.expected_classes = tuple(created.get("classes", ()))  # known even if no node has spoken of them
         self.classes = Counter(name for node in self.members for name in self.holdings[node].classes)
 
     def introduce(self, node: str, classes: tuple[str, ...]) -> str:
@@ -59,6 +66,8 @@ class Roster:
             self.members.put(node, Member())
         elif classes == holding.classes:
             return ""
+        elif not set(classes) <= set(holding.classes):
+            self.renew(node)
         self._recount(holding.classes, classes)
         self.holdings.put(node, holding.changed(classes=classes))
         return ""
@@ -66,6 +75,7 @@ class Roster:
     def expel(self, node: str) -> None:
         """Its holding stays until its statistics are out of the sum."""
         self.members.drop(node)
+        self.counts.drop(node)
         self._recount(self.holdings[node].classes, ())
         self.holdings.put(node, self.holdings[node].changed(classes=()))
         for key in [key for key, pending in self.pending.items() if pending.node == node]:
@@ -74,11 +84,48 @@ class Roster:
     def amend(self, node: str, **fields: Any) -> None:
         self.members.put(node, self.members[node].changed(**fields))
 
+    def note_offer(self, node: str, offer: Offer) -> None:
+        member = self.members[node]
+        if (offer.samples, offer.independent) != (member.samples, member.independent) or offer.margin_j > member.initial_j:
+            initial_j = max(offer.margin_j, member.initial_j)
+            grown_samples = member.grown_samples or offer.samples
+            self.amend(node, samples=offer.samples, independent=offer.independent, initial_j=initial_j, grown_samples=grown_samples)
+            if offer.samples >= NEW_DATA * grown_samples > 0:
+                self.renew(node)
+
+    def note_miss(self, node: str, now_s: float, refusal: str = "") -> None:
+        """Count an invitation that came to nothing. `refusal` is why, if the node's update was at fault."""
+        self.amend(node, misses=self.members[node].misses + 1, missed_s=now_s, refusal=refusal)
+
+    def renew(self, node: str) -> None:
+        """Note that a node's data has changed enough to count as unused, and to be judged afresh."""
+        self.amend(node, steps=0, grown_samples=self.members[node].samples, misses=0, fault="")
+        if counts := self.counts.get(node):
+            self.counts.put(node, counts.changed(model=""))
+
+    def weight(self, node: str) -> int:
+        """The samples that a node's data counts for. A flood of near-copies counts for little."""
+        member = self.members[node]
+        return member.samples if member.independent is None else min(member.samples, GROUP_SAMPLES * member.independent)
+
+    def fault(self, node: str) -> str:
+        """What is wrong with a node's data, if anything. It may still count for something: see `is_left_out`."""
+        member = self.members[node]
+        if found := self.holdings[node].fault or member.fault:
+            return found
+        if member.refusal and member.misses >= FREE_TRIES:
+            return f"its updates keep being refused, as {member.refusal}. Check the scaling of its inputs"
+        if member.samples > FLOOD_RATIO * self.weight(node):
+            return f"its {member.samples:,} samples are worth {member.independent:,}, since most are near-copies, so they count for few. Check what triggers its camera"
+        return ""
+
+    def is_left_out(self, node: str) -> bool:
+        """Whether a node's data is taken to be wrong."""
+        holding = self.holdings[node]
+        return bool(self.members[node].fault or (holding.fault and not holding.counted))
+
     def waiting(self, work: Work) -> dict[str, Pending]:
         return {key: pending for key, pending in sorted(self.pending.items()) if pending.work == work}
-
-    def samples(self) -> int:
-        return sum(member.samples for member in self.members.values())
 
     def _recount(self, old: Collection[str], new: Collection[str]) -> None:
         self.classes.update(new)
@@ -86,4 +133,3 @@ class Roster:
             self.classes[name] -= 1
             if not self.classes[name]:
                 del self.classes[name]
-                self.waits.end([name])

@@ -50,4 +50,5 @@ class Orders(Record):
     version: Literal[1] = 1
     mode: Literal["running", "paused", "stopped"] = "running"
     revoked: tuple[str, ...] = ()
+    retired: tuple[str, ...] = ()  # ignored too, but what they taught is kept
     rollbacks: tuple[int, ...] = ()  # every round that was ever asked for; each is carried out once

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from sunfed.protocol.jobs import Held
-from sunfed.protocol.jobs import Route
+from sunfed.protocol.model_card import Route
 from sunfed.records import Blob
 from sunfed.records import Record
 

@@ -8,12 +8,19 @@ from collections.abc import Iterable
 MIN_UPLOAD_SAMPLES = 64
 MIN_CLASS_SAMPLES = 16
 
+GROUP_SAMPLES = 12  # the most that a burst, or a set of near-copies, counts for in the fleet's statistics
+
 HEAD_WIDTH = 256
 HEAD_SAMPLES = 1000  # behind one node's gradient
 
 # With few classes on each node, frequent small exchanges gain more than long local training.
 TUNING_EXCHANGES = 20
 TUNING_SHARE = 0.1
+
+
+def sketch_rank(samples: int, width: int) -> int:
+    """The directions in a node's statistics. Each must rest on many samples, or it would point at one of them."""
+    return min(samples // MIN_CLASS_SAMPLES, max(64, width // 8), width)
 
 
 def tuning_samples(samples: int) -> int:

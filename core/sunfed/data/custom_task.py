@@ -21,7 +21,7 @@ from sunfed.records import Record
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 OWN = "own"  # in place of an architecture's name
 MAX_SAMPLE_VALUES = 1 << 24
@@ -185,5 +185,5 @@ class CustomDataset(Dataset):
         except Exception as error:  # the user's code may raise anything for a damaged file
             if place not in self._skipped:
                 self._skipped.add(place)
-                log.warning("%s: skipping sample %d (%r). Replace or delete it", self.origin, place, error)
+                logger.warning("%s: skipping sample %d (%r). Replace or delete it", self.origin, place, error)
             return None

@@ -18,7 +18,7 @@ from sunfed.data import signatures
 from sunfed.data.dataset import UNREADABLE, Dataset, Identities, Inputs, key_of
 from sunfed.errors import DataUnavailable, InputError
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 CACHE_BYTES = 64 << 20
@@ -64,7 +64,7 @@ class ImageReader:
         except Exception as error:  # Pillow's decoders raise many unrelated types on damaged files
             if path not in self.named:
                 self.named.add(path)
-                log.warning("Skipping %s: it cannot be read as an image (%s). Replace or delete it", path, error)
+                logger.warning("Skipping %s: it cannot be read as an image (%s). Replace or delete it", path, error)
             return None
 
 

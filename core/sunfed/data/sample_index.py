@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sunfed.config.thresholds import MIN_CLASS_SAMPLES
 from sunfed.data import bursts
 from sunfed.data.dataset import UNREADABLE, Dataset, members_of_classes
 from sunfed.tensors.codec import Tensors
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 TRAIN, VALIDATION, TEST = 0, 1, 2
 UNGROUPED = -1  # the entry has no signature yet, or its file was gone when the groups were last made
@@ -66,7 +67,7 @@ class SampleIndex(NamedTuple):
         disputed = np.flatnonzero(found.labels != found.labels[first][alike])
         for at in disputed[:10]:
             names = data.describe(found.rows[first[alike[at]]]), data.describe(found.rows[at])
-            log.warning("Skipping %s and %s: they are one sample under two classes. Delete the wrong one", *names)
+            logger.warning("Skipping %s and %s: they are one sample under two classes. Delete the wrong one", *names)
         return found.where(np.setdiff1d(first, first[alike[disputed]]))
 
     def extended(self, data: Dataset, rows: np.ndarray, shares: Sequence[float]) -> "SampleIndex":
@@ -164,4 +165,14 @@ def _class_splits(sizes: list[int], splits: np.ndarray, shares: Sequence[float],
         by_size.remove(trained)
     if shares[0] and by_size and VALIDATION not in splits and VALIDATION not in chosen:
         chosen[by_size[(len(by_size) - 1) // 2]] = VALIDATION
+    # A class that is left too small to be taught would have nothing to validate.
+    lacking = (
+        MIN_CLASS_SAMPLES
+        - int((splits == TRAIN).sum())
+        - sum(size for size, split in zip(sizes, chosen, strict=True) if split == TRAIN)
+    )
+    held = sorted((at for at in by_size if chosen[at] != TRAIN), key=lambda at: -chosen[at])
+    for at in held if lacking <= sum(sizes[at] for at in held) else ():
+        if lacking > 0:
+            chosen[at], lacking = TRAIN, lacking - sizes[at]
     return chosen

@@ -8,7 +8,7 @@ import numpy as np
 from sunfed.data.dataset import Dataset, Inputs
 from sunfed.errors import InputError, PeerError
 from sunfed.learning.schedule import in_batches
-from sunfed.protocol.jobs import ModelCard
+from sunfed.protocol.model_card import ModelCard
 
 Batch = TypeVar("Batch")
 

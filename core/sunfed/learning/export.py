@@ -12,7 +12,7 @@ from sunfed.config.task import ComputeSettings, TaskSettings
 from sunfed.data.custom_task import OWN, CustomTask
 from sunfed.data.tasks import MLP
 from sunfed.errors import InputError
-from sunfed.protocol.jobs import ModelCard
+from sunfed.protocol.model_card import ModelCard
 from sunfed.runtime import int8, perceptron
 from sunfed.runtime.arrays import disagreement, extremes, widened
 from sunfed.runtime.graph import Graph

@@ -18,7 +18,8 @@ from sunfed.learning.torch_backend.inference import Predictor
 from sunfed.learning.torch_backend.models import build, count_macs
 from sunfed.learning.torch_backend.to_onnx import OnnxPredictor, as_array, export, quantize
 from sunfed.learning.torch_backend.training import Teacher
-from sunfed.protocol.jobs import ModelCard, Size, Train, TrainConfig
+from sunfed.protocol.jobs import Train
+from sunfed.protocol.model_card import ModelCard, Size, TrainConfig
 from sunfed.tensors.codec import CLASSES, pack_names
 
 ARCHITECTURE = "resnet18"  # with random weights, which cost what trained ones do

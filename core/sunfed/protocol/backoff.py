@@ -1,7 +1,7 @@
 """Growing pauses in work that keeps coming to nothing, since every try spends a battery."""
 
 from sunfed import formatting
-from sunfed.protocol.jobs import Work
+from sunfed.protocol.model_card import Work
 from sunfed.records import Record
 from sunfed.units import DAY_S, HOUR_S
 

@@ -5,4 +5,6 @@ A code that this release does not know counts as no code, so later releases may 
 
 NO_DATA = "no-data"  # the node's data folder cannot be read
 PAUSED = "paused"  # work has failed, or been refused, several times in a row
-NOTHING_TO_SEND = "nothing-to-send"  # work was done, and none of it may leave the node yet
+NO_ENERGY = "no-energy"
+NO_BYTES = "no-bytes"  # the data allowance does not cover the work
+FEW_SAMPLES = "few-samples"  # too few to learn from without exposing them

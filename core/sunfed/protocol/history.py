@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from sunfed.protocol.jobs import TrainConfig, Work
+from sunfed.protocol.model_card import TrainConfig, Work
 from sunfed.records import Keyed, Record
 
 _WORDS = {"statistics": "feature statistics", "head": "a step of the head", "check": "validation"}
@@ -78,11 +78,13 @@ class Contribution(Keyed):
 
 
 class Score(Record):
-    """Balanced accuracies from the counts that nodes report."""
+    """Balanced accuracies over every known class and site. None where too little of those has been measured."""
 
-    validation: float
+    validation: float | None
     test: float | None  # nodes keep a test split only if the coordinator has no test data
     by_class: dict[str, float]  # on validation data
+    interval: tuple[float, float] | None = None  # of 95%, for `validation`
+    samples: float = 0.0  # the independent ones behind it
 
 
 class Round(Keyed):

@@ -6,36 +6,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from sunfed import extras
-from sunfed.config.methods import Batch, Epochs, Frozen, Prune, Recipe
+from sunfed.config.methods import Recipe
 from sunfed.errors import DataUnavailable, InputError, MissingBlob, PeerError
 from sunfed.protocol import codes
+from sunfed.protocol.model_card import ModelCard, Slot, TrainConfig, Work
 from sunfed.records import Amount, Blob, Classes, Count, Digest, Label, Record, Share, Text
-
-MAX_FEATURES = 4096
-
-Work = Label  # what a round asks for. Each package has a table of the kinds that it knows
-Slot = Label  # the part that a model plays in that work, such as "backbone" or "candidate"
-
-
-class TrainConfig(Record):
-    """One way to train for a round: a row of the planner's table."""
-
-    epochs: Epochs
-    batch: Batch
-    prune: Prune = 0.0
-    int8: bool = False
-    distill: bool = False
-    frozen: Frozen = 0  # how many of the model's stages, from the input on, do not train
-
-    def __str__(self) -> str:
-        options = {
-            f"pruned {self.prune:.0%}": self.prune,
-            "INT8": self.int8,
-            "distilled": self.distill,
-            f"{self.frozen} stages frozen": self.frozen,
-        }
-        epochs = "1 epoch" if self.epochs == 1 else f"{self.epochs} epochs"
-        return ", ".join([epochs, f"batch {self.batch}", *(text for text, chosen in options.items() if chosen)])
 
 
 class Cost(Record):
@@ -44,51 +19,6 @@ class Cost(Record):
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(energy_j=self.energy_j + other.energy_j, time_s=self.time_s + other.time_s)
-
-
-class Size(Record):
-    """What a model weighs at one pruning ratio and frozen depth."""
-
-    prune: Prune
-    frozen: Frozen = 0
-    macs: Count  # multiply-adds of one sample's forward pass
-    frozen_macs: Count = 0  # the part of those that needs no backward pass
-    values: Count  # that an update holds
-
-
-class ModelCard(Record):
-    """Enough for a node to build a model and to plan its cost. It names no code and no path."""
-
-    task: Text
-    architecture: Text
-    arguments: Text = "{}"  # JSON, for the architecture's constructor
-    image_px: Annotated[int, Field(ge=1, le=1024)] | None = None
-    mean: Annotated[tuple[float, ...], Field(max_length=4)] = ()
-    std: Annotated[tuple[Annotated[float, Field(gt=0)], ...], Field(max_length=4)] = ()
-    pretrained: bool = False
-    taps: bool = False  # features are pooled from several layers, where the papers' recipe takes the last one
-    features: Annotated[int, Field(ge=1, le=MAX_FEATURES)]
-    # The whole model first, then each pruning ratio and frozen depth that it supports.
-    sizes: Annotated[tuple[Size, ...], Field(min_length=1, max_length=128)]
-
-    @property
-    def split_head(self) -> bool:
-        """Whether backbone and head travel apart, as they do when the staged course starts from pretrained weights."""
-        return self.taps
-
-    def course(self, recipe: Recipe) -> str:
-        """The key to the tables of courses and of strategies."""
-        if recipe.course == "fedavg":
-            return "fedavg"
-        return "pretrained" if self.pretrained or self.split_head else "scratch"
-
-
-class Route(Record):
-    """How to come by a model: fetch it whole (no `base`), or fetch patches and apply them to a model already held."""
-
-    model: Digest
-    base: Digest | None
-    blobs: Annotated[tuple[Blob, ...], Field(max_length=64)]
 
 
 class Held(Record):
@@ -111,7 +41,8 @@ class GenerationUploads(Record):
 
     generation: Digest
     releases: Digest
-    statistics: Blob | None
+    statistics: Blob | None  # as they are sent
+    sums: Digest | None = None  # the exact sums behind them. Release 0.2.0 had none, and sent those as `statistics`
 
 
 class DataSummary(Record):
@@ -120,6 +51,7 @@ class DataSummary(Record):
     kind: Literal["stock"] = "stock"
     samples: Count = 0  # for training
     held_out: Count = 0
+    independent: Count | None = None  # of the training samples: a burst, or a set of near-copies, is one
     classes: Classes = ()
     ledger: Digest | None = None  # each sample's split; None if nothing is held out
     books: tuple[GenerationUploads, ...] = ()  # newest first
@@ -132,7 +64,10 @@ class DataSummary(Record):
 
     def blobs(self) -> set[str]:
         statistics = (book.statistics and book.statistics.digest for book in self.books)
-        return {digest for digest in (self.ledger, *(book.releases for book in self.books), *statistics) if digest}
+        sums = (uploads.sums for uploads in self.books)
+        return {
+            digest for digest in (self.ledger, *sums, *(book.releases for book in self.books), *statistics) if digest
+        }
 
 
 class ScanData(Record):
@@ -156,6 +91,7 @@ class Created(Record):
     card: ModelCard
     weights: Blob
     has_test_data: bool
+    classes: Classes = ()  # that the coordinator's own data has
 
 
 class Apply(Record):

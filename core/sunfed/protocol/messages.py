@@ -7,7 +7,7 @@ from pydantic import Field, ValidationError
 
 from sunfed.config.methods import Epochs, Recipe
 from sunfed.errors import PeerError
-from sunfed.protocol.jobs import ModelCard, Route, Slot, TrainConfig, Work
+from sunfed.protocol.model_card import ModelCard, Route, Slot, TrainConfig, Work
 from sunfed.records import (
     MAX_CLASSES,
     Amount,
@@ -108,9 +108,11 @@ class Offer(Message):
     spare_bytes: Count  # of its allowance
     link_bps: Annotated[float, Field(ge=1)]
     samples: Count
+    independent: Count | None = None  # of those: a burst, or a set of near-copies, is one
     latency_s: Amount
     cost_j: Amount | None  # of the best training within the margin
     reason: Text = ""  # why there is none
+    code: Label = ""  # of that reason
     held: Annotated[tuple[Digest, ...], Field(max_length=8)] = ()
     serving: Digest | Literal["nothing"] | None = None  # the adopted model that it has; None if it wants none
     features: FeatureStatus | None = None
@@ -158,7 +160,6 @@ class Decline(Message):
     kind: Literal["decline"] = "decline"
     round: Count
     reason: Text
-    code: Label = ""
 
 
 class Update(Promise):

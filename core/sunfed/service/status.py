@@ -1,12 +1,13 @@
 """A fleet or a node at a glance. The terminal, the page and the metrics all show one `Overview`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any, Literal, NamedTuple
 
 from sunfed import formatting
 from sunfed.clock import CLOCK, Clock, Mark
+from sunfed.formatting import some
 from sunfed.protocol import codes
 from sunfed.protocol.history import Turn
 from sunfed.protocol.messages import Status
@@ -17,7 +18,6 @@ VERSION = 1  # of the JSON
 GRACE_S = 900.0  # past a report that was due; a link may take minutes to come back
 NIGHT_S = 16 * HOUR_S
 LOW_SHARE = 0.1
-NAMED = 5
 
 State = Literal["awake", "asleep", "silent", "refused", "outdated", "revoked", "unheard", "stopped"]
 _STATE_TROUBLES = {"silent": "silent", "refused": "refused", "outdated": "too old to take part, so upgrade sunfed on"}
@@ -177,12 +177,6 @@ class Overview:
         rows = [node.cells(self.timeline) for node in self.nodes]
         headings = [heading for heading in (rows[0] if rows else ()) if any(row[heading] for row in rows)]
         return headings, [[row[heading] for heading in headings] for row in rows]
-
-
-def some(names: Iterable[str]) -> str:
-    listed = list(names)
-    named = ", ".join(listed[:NAMED])
-    return f"{named} and {len(listed) - NAMED} more" if len(listed) > NAMED else named
 
 
 def _natural(name: str) -> tuple[str, int, str]:

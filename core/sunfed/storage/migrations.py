@@ -42,7 +42,17 @@ def _outbox_cursor(record: Plain) -> None:
     _add_code(record, "told", "told_code")
 
 
+def _fleet_state(record: Plain) -> None:
+    """A node's state has this key too, and none of these fields."""
+    record.pop("nominated_s", None)
+    if (progress := record.get("progress")) and "total" in progress:
+        for name in ("total", "best", "settled_samples"):
+            del progress[name]
+
+
 def _member(record: Plain) -> None:
+    if record.pop("wakings", None) is not None:
+        record["steps"] = record["times"]
     if (seat := record.get("seat")) and "outcome" not in seat:
         refusal = seat["refusal"]
         seat["outcome"] = "stored" if seat.pop("stored") else _OUTCOMES.get(refusal, "refused" if refusal else "open")
@@ -50,6 +60,7 @@ def _member(record: Plain) -> None:
 
 _STEPS: dict[str, Callable[[Plain], None]] = {
     "knowledge": _local_state,
+    "state": _fleet_state,
     "heard": _node_report,
     "journal": _outbox_cursor,
     "member": _member,

@@ -4,6 +4,7 @@ A strategy object keeps nothing between calls. Its state is tensors, which are h
 caller stores in the same commit as the step. So a power cut needs no thought here.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -19,6 +20,7 @@ class Strategy:
     """The fields are the coordinator's settings. A node's strategy has their defaults, and no use for them."""
 
     FIXED_HEAD: ClassVar[bool] = False  # the head and BatchNorm's statistics do not train
+    MAX_NORM_OF_MEDIAN: ClassVar[float] = math.inf  # a longer update is shortened to this
 
     server_rate: float = 1.0
     server_momentum: float = 0.0
@@ -56,6 +58,6 @@ class Strategy:
         """Return an update's weight in the mean."""
         return float(samples)
 
-    def server_step(self, mean: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
+    def server_step(self, model: Tensors, mean: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
         """From the weighted mean of the checked updates, return the model's change and the coordinator's state."""
         return mean, state

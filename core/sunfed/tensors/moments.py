@@ -1,4 +1,4 @@
-"""Feature statistics: each class's count and sum, and the sum of all outer products. They add and subtract."""
+"""A node's exact sums: each class's count and feature sum, and XᵀX. They add and subtract, and stay on the node."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -42,8 +42,8 @@ class Moments:
             raise PeerError(f"its statistics have the shapes {shapes}, for {len(classes)} classes of {width} features")
         return cls(classes, counts, arrays["sums"].astype(np.float64), arrays["products"].astype(np.float64))
 
-    def pack(self, dtype: type = np.float32) -> Tensors:
-        values: Tensors = {"sums": self.sums.astype(dtype), "products": self.products.astype(dtype)}
+    def pack(self) -> Tensors:
+        values: Tensors = {"sums": self.sums.astype(np.float32), "products": self.products.astype(np.float32)}
         return values | {CLASSES: pack_names(self.classes), "counts": self.counts.astype(np.int64)}
 
     def add(self, other: "Moments", sign: int = 1) -> None:
@@ -58,14 +58,6 @@ class Moments:
         self.classes, self.counts, self.sums = tuple(classes[at] for at in left), counts[left], sums[left]
         if not self.classes:  # only rounding error remains
             self.products.fill(0)
-
-    def squares(self) -> np.ndarray:
-        """The diagonal of XᵀX."""
-        ends = np.arange(1, self.sums.shape[1] + 1)
-        return self.products[ends * (ends + 1) // 2 - 1]
-
-    def mean_square(self) -> float:
-        return float(self.squares().mean() / self.counts.sum())
 
     def scatter(self) -> np.ndarray:
         """The sum of outer products about each class's own mean."""

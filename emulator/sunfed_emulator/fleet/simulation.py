@@ -12,7 +12,6 @@ from sunfed.protocol.messages import COORDINATOR, Message
 from sunfed.records import Record
 from sunfed.storage.store import Store
 from sunfed.units import DAY_S
-from sunfed_coordinator.rounds.course import RESTING
 from sunfed_coordinator.rounds.machine import Coordinator
 from sunfed_coordinator.wiring import own_selector
 from sunfed_emulator.devices import Device
@@ -69,7 +68,7 @@ class Fleet:
         saved_s = shown_s = time.monotonic()
         coordinator = self.coordinator
         # An emulated fleet gains no data, so a run that counts rounds also ends when its course comes to rest.
-        while not (rounds and (coordinator.finished or coordinator.waiting_for == RESTING)) and self.clock.step(end_s):
+        while not (rounds and (coordinator.finished or coordinator.resting)) and self.clock.step(end_s):
             real_s = time.monotonic()
             if self._round_closed and real_s - saved_s > SAVE_EVERY_S:
                 self._save(self._blobs_in_use())

@@ -11,7 +11,7 @@ from sunfed_emulator.solar.settings import NONE, SYNTHETIC, SolarSettings
 from sunfed_emulator.solar.sun import Sun
 from sunfed_emulator.solar.synthetic import synthetic_suns
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 MARGIN_DAYS = 2  # a run's last round, and a forecast made in it, reach past its end
 
 
@@ -27,6 +27,6 @@ def suns(settings: SolarSettings, nodes: int, days: float, warmup_days: int, see
         if trace not in (NONE, SYNTHETIC):
             shared[trace] = sun_from_file(Path(trace), settings, days, span)
             for note in shared[trace].notes:
-                log.warning("%s", note)
+                logger.warning("%s", note)
     made = synthetic_suns(settings, (node for node, trace in enumerate(traces) if trace == SYNTHETIC), span, seed)
     return [next(made) if trace == SYNTHETIC else shared[trace] for trace in traces]

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from sunfed.config.cost_table import CostRow, Profile, load_profile
 from sunfed.config.methods import Recipe
 from sunfed.config.radio import Radio
-from sunfed.protocol.jobs import DataSummary, ModelCard, Size, TrainConfig
+from sunfed.protocol.jobs import DataSummary
+from sunfed.protocol.model_card import ModelCard, Size, TrainConfig
 from sunfed_agent.control.planner import Limits, Planner, Situation, table, utility
 from sunfed_agent.node.work.table import WORK
 

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from sunfed.errors import PeerError
-from sunfed.learning.numpy_backend import head_gradient
-from sunfed.tensors import head
+from sunfed.tensors import head, head_gradient
 from sunfed.tensors.moments import Moments
 from sunfed_coordinator.aggregation import fedavg, head_steps, lda
 from sunfed_coordinator.state.progress import ClientUpdate

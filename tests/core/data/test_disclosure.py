@@ -10,7 +10,8 @@ from sunfed.config.task import TaskSettings, WorkerConfig
 from sunfed.data.disclosure import NEVER, DisclosureLog, next_change
 from sunfed.data.sample_index import Samples
 from sunfed.learning.jobs.runner import JobRunner
-from sunfed.protocol.jobs import Create, Held, TrainConfig, WorkJob
+from sunfed.protocol.jobs import Create, Held, WorkJob
+from sunfed.protocol.model_card import TrainConfig
 from sunfed.storage.blobs import Blobs
 
 CLASSES = ("fox", "deer", "owl", *(f"rare-{number}" for number in range(17)))

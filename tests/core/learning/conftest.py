@@ -4,7 +4,8 @@ from sunfed.config.methods import Recipe
 from sunfed.config.task import ComputeSettings
 from sunfed.data.dataset import Architecture
 from sunfed.data.images import ImageFolder, ImageReader
-from sunfed.protocol.jobs import Train, TrainConfig
+from sunfed.protocol.jobs import Train
+from sunfed.protocol.model_card import TrainConfig
 from support.tiny_models import write_images, write_model
 
 

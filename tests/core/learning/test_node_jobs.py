@@ -8,6 +8,7 @@ import shutil
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
+from sunfed_coordinator.aggregation.head_steps import trainable
 
 from sunfed.config import thresholds
 from sunfed.config.task import ComputeSettings, TaskSettings, WorkerConfig
@@ -16,11 +17,11 @@ from sunfed.data.images import decode
 from sunfed.data.sample_index import VALIDATION
 from sunfed.errors import DataUnavailable, InputError
 from sunfed.learning.jobs.runner import JobRunner
-from sunfed.protocol.jobs import DataSummary, Held, ModelCard, ScanData, Size, WorkJob
+from sunfed.protocol.jobs import DataSummary, Held, ScanData, WorkJob
+from sunfed.protocol.model_card import ModelCard, Size
 from sunfed.storage.blobs import Blobs
 from sunfed.tensors import codec, head
 from sunfed.tensors.moments import Moments
-from sunfed_coordinator.aggregation.head_steps import trainable
 
 CARD = ModelCard(task="folder", architecture="colour", taps=True, features=3, sizes=(Size(prune=0, macs=1, values=1),))
 BACKBONE = Held(model="a" * 64, blob="b" * 64)

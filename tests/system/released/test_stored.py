@@ -18,8 +18,9 @@ from sunfed.config.task import TaskSettings, WorkerConfig
 from sunfed.data.disclosure import DisclosureLog
 from sunfed.learning.jobs.context import JobContext
 from sunfed.protocol.history import Contribution, Hour, Round, Totals, Turn
-from sunfed.protocol.jobs import Deployed, TrainConfig
+from sunfed.protocol.jobs import Deployed
 from sunfed.protocol.messages import COORDINATOR
+from sunfed.protocol.model_card import TrainConfig
 from sunfed.storage.blobs import Blobs
 from sunfed.storage.state_dir import StateDir
 from sunfed.storage.store import Store

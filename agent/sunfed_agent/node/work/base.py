@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from sunfed.protocol.jobs import ModelCard, Slot
+from sunfed.protocol.model_card import ModelCard, Slot
 from sunfed_agent.control.planner import Plan, Planner, Situation
 
 

@@ -1,7 +1,7 @@
 """Validating a candidate beside the adopted model."""
 
 from sunfed.config import thresholds
-from sunfed.protocol.jobs import ModelCard, Slot
+from sunfed.protocol.model_card import ModelCard, Slot
 from sunfed_agent.control.planner import Plan, Planner, Situation
 from sunfed_agent.node.work.base import WorkKind
 

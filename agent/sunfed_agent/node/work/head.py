@@ -1,7 +1,7 @@
 """One gradient of the head's hidden layer, over cached features."""
 
 from sunfed.config import thresholds
-from sunfed.protocol.jobs import ModelCard, Slot
+from sunfed.protocol.model_card import ModelCard, Slot
 from sunfed_agent.control.planner import Option, Plan, Planner, Situation, fit, work_cost
 from sunfed_agent.node.work.base import WorkKind
 

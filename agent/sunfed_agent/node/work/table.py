@@ -1,6 +1,6 @@
 """The kinds of work that this node knows. Its offers list them, so it is invited to no other."""
 
-from sunfed.protocol.jobs import Work
+from sunfed.protocol.model_card import Work
 from sunfed_agent.node.work import check, head, statistics, train
 from sunfed_agent.node.work.base import WorkKind
 

@@ -1,6 +1,6 @@
 """Training a whole model, or a backbone under a fixed head."""
 
-from sunfed.protocol.jobs import ModelCard, Slot
+from sunfed.protocol.model_card import ModelCard, Slot
 from sunfed_agent.control.planner import Plan, Planner, Situation
 from sunfed_agent.node.work.base import WorkKind
 

@@ -12,7 +12,7 @@ import numpy as np
 from sunfed.data.sample_index import find
 from sunfed.storage.blobs import write_atomically
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # A segment file is its header, its keys, a CRC-32 for each row, and its features as float16. A checksum for each row
 # lets a reader check what it reads, and no more. Release 0.2.0 wrote none.
@@ -51,7 +51,7 @@ class FeatureCache:
                 try:
                     features[wanted] = self._read_rows(path, places[wanted] - start)
                 except (OSError, ValueError) as error:
-                    log.warning("The features in %s are damaged (%s), and will be computed again", path, error)
+                    logger.warning("The features in %s are damaged (%s), and will be computed again", path, error)
                     self._drop(path)
                     raise DamagedSegment(path) from error
             start += len(segment.keys)
@@ -68,7 +68,7 @@ class FeatureCache:
             write_atomically(path, HEADER + keys.tobytes() + _checksums(keys, features).tobytes() + features.tobytes())
             self._open(path)
         except OSError as error:
-            log.warning("Features are not cached, so they will be computed again: %s", error)
+            logger.warning("Features are not cached, so they will be computed again: %s", error)
 
     def make_room(self, samples: int) -> None:
         """Delete the other generations, unless this many more samples fit beside them."""

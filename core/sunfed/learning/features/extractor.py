@@ -21,7 +21,7 @@ from sunfed.data.dataset import Dataset
 from sunfed.data.tasks import MLP
 from sunfed.errors import InputError
 from sunfed.learning.batches import Loader, require_shape
-from sunfed.protocol.jobs import ModelCard
+from sunfed.protocol.model_card import ModelCard
 from sunfed.records import Record, digest_of
 from sunfed.runtime import perceptron
 from sunfed.runtime.arrays import Forward, extremes, widened
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from sunfed.learning.features.runtimes import Runtimes
     from sunfed.learning.torch_backend.engine import Engine
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 FOLDER = "engines-v1"
 KEPT_GENERATIONS = 3  # on disk: the one that serves, one that is to follow it, and one to spare
@@ -85,7 +85,7 @@ class Extractor:
             # One such row would spoil the whole fleet's statistics.
             if not np.isfinite(features).all():
                 finite = np.isfinite(features).all(axis=1)
-                log.warning("Skipping %d samples whose features are not finite. Check their values", (~finite).sum())
+                logger.warning("Skipping %d samples whose features are not finite. Check their values", (~finite).sum())
                 read, features = read[finite], features[finite]
             if len(read):
                 yield read, features
@@ -139,7 +139,7 @@ class Extractor:
         try:
             return _opened(runtimes, Choice.model_validate_json(path.read_bytes()))
         except Exception as error:  # each runtime has its own errors for a damaged file
-            log.warning("Building the engine in %s again, since it does not open (%s)", runtimes.folder, error)
+            logger.warning("Building the engine in %s again, since it does not open (%s)", runtimes.folder, error)
             for file in runtimes.folder.iterdir():
                 file.unlink()
             return None
@@ -152,7 +152,7 @@ class Extractor:
         choice = Choice(way=runtimes.choose(examples, sample_s), shape=runtimes.input_spec.shape)
         write_atomically(path, Timings(sample_s=sample_s).model_dump_json().encode())
         write_atomically(runtimes.folder / "choice.json", choice.model_dump_json().encode())
-        log.info("The backbone runs as %s", choice.way)
+        logger.info("The backbone runs as %s", choice.way)
         return _opened(runtimes, choice)
 
     @contextmanager

@@ -13,7 +13,7 @@ import numpy as np
 from sunfed.config.task import ComputeSettings
 from sunfed.data.dataset import Arrays
 from sunfed.errors import InputError
-from sunfed.protocol.jobs import ModelCard
+from sunfed.protocol.model_card import ModelCard
 from sunfed.runtime.arrays import Forward, disagreement
 from sunfed.runtime.inputs import InputSpec
 from sunfed.runtime.sessions import Session
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from sunfed.learning.torch_backend.engine import Engine
     from sunfed.learning.torch_backend.models import Network
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 FLOAT, INT8, DYNAMIC, TORCH, TENSORRT = "onnx-float", "onnx-int8", "onnx-int8-dynamic", "torch", "tensorrt"
 
@@ -75,7 +75,7 @@ class Runtimes:
         try:
             self._file(FLOAT)
         except InputError as fault:
-            log.warning("Features come from torch, because %s", fault)
+            logger.warning("Features come from torch, because %s", fault)
             return TORCH
         if self.card.sizes[0].macs < SMALL_MACS:
             return FLOAT
@@ -93,14 +93,14 @@ class Runtimes:
                     times_s[runtime] = self._time_s(runtime, samples)
                 if times_s[runtime] < WORTHWHILE * times_s[best]:
                     error = disagreement(self.open(runtime)(samples), expected)
-                    log.debug(
+                    logger.debug(
                         "%s takes %.2g s a sample, and differs from float32 by %.3f", runtime, times_s[runtime], error
                     )
                     if error > TOLERANCE:
                         raise RuntimeError(f"its features differ from float32 by {error:.0%} of their spread")
                     best = runtime
             except Exception as fault:  # each runtime has its own errors, and float32 can stand in for them all
-                log.log(logging.WARNING if runtime == TENSORRT else logging.INFO, "Not using %s: %s", runtime, fault)
+                logger.log(logging.WARNING if runtime == TENSORRT else logging.INFO, "Not using %s: %s", runtime, fault)
                 if runtime == FLOAT:
                     raise
         return best
@@ -160,7 +160,7 @@ class Runtimes:
         if runtime == TENSORRT:
             from sunfed.learning.features.tensor_rt import build
 
-            log.info("Building a TensorRT engine for this backbone, which can take minutes")
+            logger.info("Building a TensorRT engine for this backbone, which can take minutes")
             return build(self.float_model(), self.input_spec.shape, self.folder.parent / "tensorrt-timings")
         from sunfed.runtime import int8
 

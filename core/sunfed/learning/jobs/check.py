@@ -12,7 +12,7 @@ from sunfed.learning.jobs.context import JobContext
 from sunfed.learning.jobs.evaluate import UNSEEN, count_hits
 from sunfed.learning.schedule import Stop
 from sunfed.protocol.jobs import Held, WorkJob, WorkResult
-from sunfed.tensors.codec import CLASSES, pack_names
+from sunfed.tensors.codec import CLASSES, Tensors, pack_names
 
 
 def run(context: JobContext, job: WorkJob, shard: Shard | None, stop: Stop | None) -> WorkResult:
@@ -34,11 +34,7 @@ def run(context: JobContext, job: WorkJob, shard: Shard | None, stop: Stop | Non
         hits[own] = count_hits([context.model(models[at][-1].blob) for at in own], source, data, samples, stop)
         index = node_data.forget_unreadable(context, index, source)
     seen = (hits != UNSEEN).all(axis=0)
-    labels, positions = np.unique(samples.labels[seen], return_inverse=True)
-    counts = np.zeros((len(labels), 1 + len(models), 2), np.int64)
-    for column, values in enumerate([1, *hits[:, seen]]):
-        np.add.at(counts[:, column], (positions, samples.splits[seen] - VALIDATION), values)
-    report = {CLASSES: pack_names([data.classes[label] for label in labels]), "counts": counts}
+    report = _counts(samples.where(seen), hits[:, seen], data.classes)
     if job.ranges and not any(source.stopped for source in sources):
         report["ranges"] = _ranges(context, job, backbones[0], context.samples(shard, index).training())
     summary = None
@@ -46,6 +42,21 @@ def run(context: JobContext, job: WorkJob, shard: Shard | None, stop: Stop | Non
         width = job.card.features if job.card.split_head else None
         summary = node_data.summarise_data(context, shard, index, job.stock.books, width)
     return WorkResult(update=context.write(report), samples=int(seen.sum()), stock=summary)
+
+
+def _counts(samples: Samples, hits: np.ndarray, classes: tuple[str, ...]) -> Tensors:
+    """For each class and split: its independent samples, then each model's hits. A burst counts once, by its mean."""
+    codes = (samples.groups.astype(np.int64) * len(classes) + samples.labels) * 2 + samples.splits - VALIDATION
+    cells, cell_of, sizes = np.unique(codes, return_inverse=True, return_counts=True)
+    splits = cells % 2
+    means = np.array([np.bincount(cell_of, row, len(sizes)) / sizes for row in hits])
+    labels, rows = np.unique(cells // 2 % len(classes), return_inverse=True)
+    counts = np.zeros((len(labels), 1 + len(hits), 2), np.float32)
+    for column, values in enumerate([1, *means]):
+        np.add.at(counts[:, column], (rows, splits), values)
+    # From these, the coordinator knows how much of a difference between the two models is chance.
+    squares = np.bincount(rows, np.square(means[0] - means[-1]) * (splits == 0), len(labels)).astype(np.float32)
+    return {CLASSES: pack_names([classes[label] for label in labels]), "counts": counts, "squares": squares}
 
 
 def _ranges(context: JobContext, job: WorkJob, backbone: Held, samples: Samples) -> np.ndarray:

@@ -14,7 +14,8 @@ from sunfed.data.tasks import open_task
 from sunfed.errors import InputError
 from sunfed.learning.features.cache import FeatureCache
 from sunfed.learning.features.source import FeatureSource
-from sunfed.protocol.jobs import Held, ModelCard
+from sunfed.protocol.jobs import Held
+from sunfed.protocol.model_card import ModelCard
 from sunfed.records import Blob
 from sunfed.storage.blobs import Blobs
 from sunfed.tensors import codec, head

@@ -11,10 +11,9 @@ from sunfed.learning.jobs.context import JobContext
 from sunfed.learning.jobs.node_data import (
     disclosure_log,
 )
-from sunfed.learning.numpy_backend import head_gradient
 from sunfed.learning.schedule import Stop
 from sunfed.protocol.jobs import WorkJob, WorkResult
-from sunfed.tensors import head
+from sunfed.tensors import head, head_gradient
 from sunfed.tensors.codec import CLASSES, unpack_names
 from sunfed.tensors.deltas import make_update
 

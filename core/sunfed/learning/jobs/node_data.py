@@ -27,6 +27,7 @@ def summarise_data(
     summary = DataSummary(
         samples=len(training.rows),
         held_out=len(held_out.rows),
+        independent=int(independent_samples(training, len(classes)).sum()),
         classes=tuple(classes[label] for label in np.unique(samples.labels)),
         ledger=index,
         books=books,
@@ -81,3 +82,11 @@ def uncached(cache: FeatureCache, releases: DisclosureLog, training: Samples, cl
 
 def disclosure_log(context: JobContext, uploads: GenerationUploads) -> DisclosureLog:
     return DisclosureLog.unpack(context.read(uploads.releases))
+
+
+def independent_samples(samples: Samples, classes: int) -> np.ndarray:
+    """For each class, Kish's effective sample size: a burst is worth one sample, and a flood drowns the rest."""
+    cells, sizes = np.unique(samples.groups.astype(np.int64) * classes + samples.labels, return_counts=True)
+    labels = cells % max(classes, 1)
+    totals, squares = np.bincount(labels, sizes, classes), np.bincount(labels, sizes**2, classes)
+    return np.rint(totals**2 / np.maximum(squares, 1)).astype(np.int64)

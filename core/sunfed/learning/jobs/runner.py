@@ -77,7 +77,7 @@ class JobRunner:
         card, model = create(
             context.worker_config.task.name, context.task.design, classes, job.recipe, context.worker_config.seed
         )
-        return Created(card=card, weights=context.write(model), has_test_data="test" in present)
+        return Created(card=card, weights=context.write(model), has_test_data="test" in present, classes=tuple(classes))
 
     def _apply(self, job: Apply) -> Applied:
         if self._applied and self._applied[0] == job.model:  # as for all but the first of an emulated round's nodes

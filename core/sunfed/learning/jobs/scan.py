@@ -46,10 +46,12 @@ def run(context: JobContext, job: ScanData, shard: Shard | None) -> DataSummary:
 
 def _mended(context: JobContext, uploads: GenerationUploads) -> GenerationUploads:
     """Damaged statistics are summed again, as far from the earlier uploads as any others."""
-    if _is_intact(context, uploads.statistics.digest if uploads.statistics else None):
+    if _is_intact(context, uploads.sums) and _is_intact(
+        context, uploads.statistics.digest if uploads.statistics else None
+    ):
         return uploads
     emptied = disclosure_log(context, uploads).followed_by(DisclosureLog())
-    return uploads.changed(releases=context.write(emptied.pack()).digest, statistics=None)
+    return uploads.changed(releases=context.write(emptied.pack()).digest, statistics=None, sums=None)
 
 
 def _is_intact(context: JobContext, digest: str | None) -> bool:

@@ -6,12 +6,14 @@ import numpy as np
 
 from sunfed.config.task import Shard
 from sunfed.data.disclosure import NEVER, Change, DisclosureLog, next_change
+from sunfed.data.sample_index import Samples
 from sunfed.learning.features.cache import keep_generations
 from sunfed.learning.features.source import FeatureSource
 from sunfed.learning.jobs.context import JobContext
 from sunfed.learning.jobs.node_data import (
     disclosure_log,
     forget_unreadable,
+    independent_samples,
     summarise_data,
     uncached,
 )
@@ -19,6 +21,7 @@ from sunfed.learning.schedule import Stop
 from sunfed.protocol.jobs import GenerationUploads, WorkJob, WorkResult
 from sunfed.runtime.arrays import one_blas_thread
 from sunfed.tensors.moments import Moments
+from sunfed.tensors.sketch import Sketch
 
 KEPT_GENERATIONS = 2  # the one that serves, and the one that may follow it
 
@@ -39,14 +42,16 @@ def run(context: JobContext, job: WorkJob, shard: Shard | None, stop: Stop | Non
         change = next_change(releases, context.samples(shard, index).training(), classes, features.is_cached, allowed)
         if not change.size:
             break
-        old = uploads.statistics.digest if uploads.statistics and not change.afresh else None
-        moments = Moments.unpack(context.read(old), width) if old else Moments.empty(width)
+        moments = Moments.empty(width) if change.afresh else _exact_sums(context, uploads, width)
         if _summed(moments, change, features, stop):
-            statistics, released = context.write(moments.pack()), change.size
-            uploads = uploads.changed(releases=context.write(change.after.pack()).digest, statistics=statistics)
+            uploads, released = uploads.changed(releases=context.write(change.after.pack()).digest), change.size
+            uploads = _with_statistics(context, uploads, moments, context.samples(shard, index).training())
             break
         # What was computed is cached, so plan again around what could not be read or finished.
         index = forget_unreadable(context, index, features)
+    if uploads.statistics and not uploads.sums:
+        training = context.samples(shard, index).training()
+        uploads = _with_statistics(context, uploads, _exact_sums(context, uploads, width), training)
     if features.cache and not features.stopped:
         # Passes that are left fill the cache for the next upload, so that even the smallest budgets add up.
         training, releases = context.samples(shard, index).training(), disclosure_log(context, uploads)
@@ -62,6 +67,22 @@ def run(context: JobContext, job: WorkJob, shard: Shard | None, stop: Stop | Non
     return WorkResult(
         update=uploads.statistics if released or not summary.backlog else None, samples=released, stock=summary
     )
+
+
+def _exact_sums(context: JobContext, uploads: GenerationUploads, width: int) -> Moments:
+    digest = uploads.sums or (uploads.statistics and uploads.statistics.digest)
+    return Moments.unpack(context.read(digest), width) if digest else Moments.empty(width)
+
+
+def _with_statistics(
+    context: JobContext, uploads: GenerationUploads, moments: Moments, training: Samples
+) -> GenerationUploads:
+    classes = context.dataset("train").classes
+    covered = training.where(disclosure_log(context, uploads).covers(training, classes))
+    groups = dict(zip(classes, independent_samples(covered, len(classes)), strict=True))
+    with one_blas_thread():
+        sketch = Sketch.of(moments, np.array([groups.get(name, 1) for name in moments.classes], np.int64))
+    return uploads.changed(statistics=context.write(sketch.pack()), sums=context.keep(moments.pack()).digest)
 
 
 def _summed(moments: Moments, change: Change, features: FeatureSource, stop: Stop | None) -> bool:
@@ -82,6 +103,9 @@ def _opened(context: JobContext, books: tuple[GenerationUploads, ...], generatio
         return own
     history = disclosure_log(context, books[0]) if books else DisclosureLog()
     releases = history.followed_by(disclosure_log(context, own) if own else DisclosureLog())
-    return GenerationUploads(
-        generation=generation, releases=context.write(releases.pack()).digest, statistics=own and own.statistics
+    digest = context.write(releases.pack()).digest
+    return (
+        own.changed(releases=digest)
+        if own
+        else GenerationUploads(generation=generation, releases=digest, statistics=None)
     )

@@ -19,7 +19,8 @@ from sunfed.data.dataset import Architecture, Dataset
 from sunfed.errors import PeerError
 from sunfed.learning.objective import descend, diverged, logit_adjustment, logit_gradient
 from sunfed.learning.schedule import Outcome, Stop, batch_starts, epoch_orders, labelled, model_classes
-from sunfed.protocol.jobs import ModelCard, Size, Train
+from sunfed.protocol.jobs import Train
+from sunfed.protocol.model_card import ModelCard, Size
 from sunfed.records import Record, seed_for
 from sunfed.runtime import perceptron
 from sunfed.runtime.perceptron import Layers

@@ -7,7 +7,7 @@ from sunfed.data.dataset import Dataset, Inputs
 from sunfed.data.preprocessing import preprocess
 from sunfed.learning.batches import Loader, require_shape
 from sunfed.learning.torch_backend.compute import Mode
-from sunfed.protocol.jobs import ModelCard
+from sunfed.protocol.model_card import ModelCard
 
 
 class BatchLoader(Loader[torch.Tensor]):

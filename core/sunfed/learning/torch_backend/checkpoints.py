@@ -14,7 +14,7 @@ from sunfed.records import digest_of
 from sunfed.storage.blobs import write_atomically
 from sunfed.tensors import codec
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 VERSION = "checkpoint-v1"
 EVERY_S = 180.0  # a ResNet-18 writes about 80 MB each time, and flash wears
@@ -36,13 +36,13 @@ class Checkpoint:
         except FileNotFoundError:
             return
         except (OSError, PeerError) as error:
-            log.warning("Training starts afresh, since %s cannot be read (%s)", self.path, error)
+            logger.warning("Training starts afresh, since %s cannot be read (%s)", self.path, error)
             return
         stamp = saved.pop(STAMP, np.zeros(0))
         if saved.keys() == state.keys() and np.array_equal(stamp, self._stamp(saved)):
             for name, tensor in state.items():
                 tensor.detach().copy_(torch.from_numpy(saved[name]))
-            log.info("Training resumes from %s", self.path)
+            logger.info("Training resumes from %s", self.path)
 
     def save_if_due(self, state: Mapping[str, torch.Tensor]) -> None:
         if time.monotonic() < self.due_s:
@@ -52,7 +52,7 @@ class Checkpoint:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(self.path, codec.encode(arrays | {STAMP: self._stamp(arrays)}))
         except OSError as error:
-            log.warning("Training goes on without a checkpoint: %s cannot be written (%s)", self.path, error)
+            logger.warning("Training goes on without a checkpoint: %s cannot be written (%s)", self.path, error)
         self.due_s = time.monotonic() + EVERY_S
 
     def _stamp(self, arrays: codec.Tensors) -> np.ndarray:

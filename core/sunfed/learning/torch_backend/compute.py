@@ -17,7 +17,7 @@ from sunfed.config.task import ComputeSettings
 from sunfed.errors import InputError
 from sunfed.storage.blobs import write_atomically
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 TINY_MACS = 1_000_000  # below this a step is mostly overhead, which casts would only add to
 CHOICE_FILE = "precision-v1.json"
@@ -124,7 +124,7 @@ def _choose_device(wanted: str, root: Path) -> str:
     if wanted == "cuda":
         raise InputError(f"compute.device = 'cuda', but {fault}. Install a torch built for this GPU, or set 'auto'")
     if _is_jetson(root):
-        log.warning(
+        logger.warning(
             "This Jetson is training on its CPU, which takes far more time and energy, because %s. Install the torch "
             "wheel built for its JetPack, and let this user reach the GPU (groups video and render)",
             fault,

@@ -11,12 +11,12 @@ from sunfed.data.dataset import Architecture
 from sunfed.errors import InputError
 from sunfed.learning.torch_backend.freezing import depths, freeze
 from sunfed.learning.torch_backend.models import Network, build_own, count_macs
-from sunfed.protocol.jobs import MAX_FEATURES, ModelCard, Size
+from sunfed.protocol.model_card import MAX_FEATURES, ModelCard, Size
 from sunfed.records import seed_for
 from sunfed.tensors import head
 from sunfed.tensors.codec import CLASSES, Tensors, pack_names
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def create(
@@ -79,7 +79,7 @@ def _sizes(network: Network, recipe: Recipe, staged: bool) -> Iterator[Size]:
             try:
                 size = _size(prune(network, ratio)[0], ratio, depth, staged)
             except Exception as error:  # only trying shows whether an architecture survives losing channels
-                log.info("recipe.prune = %s is left out: this model cannot be pruned so (%s)", ratio, error)
+                logger.info("recipe.prune = %s is left out: this model cannot be pruned so (%s)", ratio, error)
                 if isinstance(error, NotImplementedError):  # then no other depth need be tried
                     ratios = [other for other in ratios if other != ratio]
                 continue

@@ -20,7 +20,8 @@ from sunfed.learning.torch_backend.freezing import freeze
 from sunfed.learning.torch_backend.inference import Predictor, predict
 from sunfed.learning.torch_backend.models import Network, as_numpy, build
 from sunfed.learning.torch_backend.training import LocalTraining, Teacher, fine_tunes
-from sunfed.protocol.jobs import Evaluated, ModelCard, Train
+from sunfed.protocol.jobs import Evaluated, Train
+from sunfed.protocol.model_card import ModelCard
 from sunfed.records import seed_for
 from sunfed.tensors.codec import Tensors
 from sunfed.tensors.deltas import Kept

@@ -25,7 +25,7 @@ from sunfed.protocol.jobs import Train
 from sunfed.strategies.base import Strategy
 from sunfed.strategies.table import strategy_for
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 Teacher = Callable[[torch.Tensor], torch.Tensor]
 Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # of logits and targets, averaged over the batch
@@ -192,7 +192,7 @@ class LocalTraining:
                 "Stop other programs, or choose a smaller task.model or task.image_px"
             )
         self.micro_batch = max(failed // 2, 2)
-        log.warning("Out of memory (%s). Training goes on with %d samples at a time", cause, self.micro_batch)
+        logger.warning("Out of memory (%s). Training goes on with %d samples at a time", cause, self.micro_batch)
 
     def _train_mode(self, training: bool) -> None:
         self.student.train(training)

@@ -178,7 +178,7 @@ def test_weights_keep_each_kernels_sum():
 def test_a_perceptron_needs_neither_torch_nor_onnx():
     code = """
 import sys, pathlib, numpy as np
-from sunfed.protocol.jobs import ModelCard, Size
+from sunfed.protocol.model_card import ModelCard, Size
 from sunfed.data.dataset import Arrays
 from sunfed.learning.features.extractor import Extractor
 card = ModelCard(task="t", architecture="mlp", features=2, sizes=(Size(prune=0, macs=1, values=1),))

@@ -1,0 +1,120 @@
+"""A step of training: the nodes' updates, with the last update of each absent node, go through the strategy."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from sunfed.config import thresholds
+from sunfed.storage.blobs import Blobs
+from sunfed.strategies.base import Strategy
+from sunfed.strategies.table import strategy_for
+from sunfed.tensors import head
+from sunfed.tensors.codec import CLASSES, Tensors
+from sunfed.tensors.deltas import Change, is_statistic
+from sunfed_coordinator.aggregation import fedavg
+from sunfed_coordinator.aggregation.publishing import publish, read, write
+from sunfed_coordinator.selection import SMALL_FLEET
+from sunfed_coordinator.state.progress import Aggregate, Aggregated, GlobalState, LastUpdate, ModelRecord
+
+AVERAGE_DECAY = 0.9
+# An absent node pulls the model back to where it last saw it, as hard as its last update once it is this far off.
+PULL_DISTANCE = 0.3  # of a tensor's own size
+
+
+def run(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
+    model, settings = read(blobs, progress.trained.exact), job.trial.course
+    strategy = strategy_for(
+        job.card, job.trial.recipe, server_rate=settings.server_rate, server_momentum=settings.server_momentum
+    )
+    mean, refused = fedavg.average(
+        model, job.parts, partial(read, blobs), lambda part, _: strategy.weight(part.samples), strategy
+    )
+    if not (fresh := mean.weight):
+        return Aggregated(progress=progress, refused=refused)
+    for other in job.others:
+        mean.add(_stand_in(progress.last_updates[other.node], model, strategy, blobs), strategy.weight(other.samples))
+    memory = read(blobs, progress.optimiser) if progress.optimiser else {}
+    change, memory = strategy.server_step(model, mean.deltas(), memory)
+    if job.others:  # a step that rests mostly on old updates is a shorter one
+        share = np.float32(math.sqrt(fresh / mean.weight))
+        change = {name: share * values if values.dtype.kind == "f" else values for name, values in change.items()}
+    model, last_updates = fedavg.moved(model, change), _remembered(job, progress, refused)
+    version = publish(blobs, model, progress.trained, True in job.trial.recipe.int8)
+    progress = progress.changed(
+        trained=version, steps=progress.steps + 1, serial=progress.serial + 1, last_updates=last_updates
+    )
+    progress, note = _AFTERWARDS[job.card.course(job.trial.recipe)](job, progress, model, memory, blobs)
+    return Aggregated(progress=progress, refused=refused, note=note)
+
+
+def grow(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
+    """Give a whole model a row for each new class."""
+    model = fedavg.with_classes(read(blobs, progress.trained.exact), job.classes)
+    version = publish(blobs, model, progress.trained, True in job.trial.recipe.int8)
+    progress = progress.changed(trained=version, lead=None, stale=0)
+    if progress.optimiser:
+        memory = fedavg.with_rows(read(blobs, progress.optimiser), len(model[head.BIAS]))
+        progress = progress.changed(optimiser=write(blobs, memory))
+    return Aggregated(progress=progress)
+
+
+def _stand_in(last: LastUpdate, model: Tensors, strategy: Strategy, blobs: Blobs) -> list[Change]:
+    """The node's last update, as in MIFA (Gu and others, 2021). Alone, it would push the same way for ever."""
+    base, changes = read(blobs, last.base), []
+    if head.BIAS in model:
+        base = fedavg.with_rows(base, len(model[head.BIAS]))
+    for name, values, where in fedavg.changes_in(read(blobs, last.blob), model, strategy):
+        if values.dtype.kind == "f" and values.size and not is_statistic(name):
+            reach = PULL_DISTANCE * max(_rms(base[name]), 0.1 if values.ndim < 2 else 1e-3)
+            changes.append(Change(name, values + _rms(values) / reach * (base[name] - model[name])[where], where))
+    return changes
+
+
+def _rms(values: np.ndarray) -> float:
+    return math.sqrt(float(np.vdot(values, values)) / values.size)
+
+
+def _remembered(job: Aggregate, progress: GlobalState, refused: dict[str, str]) -> dict[str, LastUpdate]:
+    """Keep the updates of the last few nodes, and the last one of each class."""
+    last, base = dict(progress.last_updates), progress.trained.whole.digest
+    for part in job.parts:
+        if part.node not in refused and not part.left_out:
+            last.pop(part.node, None)
+            last[part.node] = LastUpdate(blob=part.blob, base=base, samples=part.samples, classes=part.classes)
+    newest = {name: node for node, update in last.items() for name in update.classes}
+    kept = {*list(last)[-SMALL_FLEET:], *newest.values()}
+    return {node: update for node, update in last.items() if node in kept}
+
+
+def _adopt_at_once(
+    job: Aggregate, progress: GlobalState, _model: Tensors, memory: Tensors, blobs: Blobs
+) -> tuple[GlobalState, str]:
+    progress = progress.changed(optimiser=write(blobs, memory) if memory else None, last_updates={})
+    return progress.adopt(ModelRecord(weights=progress.trained, round=job.round), job.trial.round.keep_models), ""
+
+
+def _average_weights(
+    job: Aggregate, progress: GlobalState, model: Tensors, memory: Tensors, blobs: Blobs
+) -> tuple[GlobalState, str]:
+    mean = fedavg.moving_average(fedavg.averaged(memory), model, progress.steps - 1, AVERAGE_DECAY)
+    memory |= {f"mean/{name}": values for name, values in mean.items() if name != CLASSES}
+    due = progress.steps % job.trial.course.train_steps == 0 or not progress.adopted
+    return progress.changed(optimiser=write(blobs, memory), due=progress.due or due), ""
+
+
+def _make_generation(
+    job: Aggregate, progress: GlobalState, _model: Tensors, memory: Tensors, blobs: Blobs
+) -> tuple[GlobalState, str]:
+    if progress.steps < thresholds.TUNING_EXCHANGES:
+        return progress.changed(optimiser=write(blobs, memory)), ""
+    progress = progress.begin("head", backbone=progress.trained, head=None, due=False, last_updates={})
+    return progress, "fine-tuning has made a new generation"
+
+
+_AFTERWARDS: dict[str, Callable[[Aggregate, GlobalState, Tensors, Tensors, Blobs], tuple[GlobalState, str]]] = {
+    "fedavg": _adopt_at_once,
+    "scratch": _average_weights,
+    "pretrained": _make_generation,
+}

@@ -1,0 +1,93 @@
+"""The steps that need no update: beginning, nominating a candidate, resting, rolling back and revoking."""
+
+from sunfed.records import Blob
+from sunfed.storage.blobs import Blobs
+from sunfed.tensors import head
+from sunfed.tensors.codec import CLASSES
+from sunfed_coordinator.aggregation import fedavg, head_step
+from sunfed_coordinator.aggregation.publishing import publish, read
+from sunfed_coordinator.courses.table import COURSES
+from sunfed_coordinator.state.progress import Aggregate, Aggregated, GlobalState, ModelRecord
+
+
+def begin(job: Aggregate, first: Blob, blobs: Blobs) -> GlobalState:
+    model = read(blobs, first.digest)
+    if job.card.split_head:
+        backbone = publish(blobs, {name: model[name] for name in model if not name.startswith((head.PREFIX, CLASSES))})
+        return GlobalState(stage="head", trained=backbone, backbone=backbone)
+    version, validates = publish(blobs, model), COURSES[job.card.course(job.trial.recipe)].VALIDATES
+    return GlobalState(stage="train", trained=version, adopted=None if validates else ModelRecord(weights=version))
+
+
+def nominate(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
+    """The candidate is the moving average of the trained weights, which is steadier than the latest of them."""
+    weights = read(blobs, (progress.head or progress.trained).exact)
+    if progress.optimiser and (progress.stage == "head" or not progress.head):
+        weights |= fedavg.averaged(read(blobs, progress.optimiser))
+    weights.pop(head.COUNTS, None)
+    if not head_step.is_trained(weights):
+        weights = {name: values for name, values in weights.items() if name not in head.TRAINED}
+    # A head in closed form is small and travels exactly.
+    rounded = True in job.trial.recipe.int8 and (head.OUT_WEIGHT in weights or not progress.head)
+    version, adopted = publish(blobs, weights, progress.nominated, rounded), progress.adopted
+    ranges = adopted.ranges if adopted and progress.generation_is_adopted else None
+    candidate = ModelRecord(weights=version, backbone=progress.backbone, round=job.round, ranges=ranges)
+    progress = progress.changed(nominated=version, candidate=candidate, due=False)
+    if not adopted or progress.forced:  # it is still validated, for its score
+        progress = progress.adopt(candidate, job.trial.round.keep_models).changed(lead=None)
+    return Aggregated(progress=progress)
+
+
+def rest(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
+    """Whatever comes later starts from the adopted model, and not from weights that did worse."""
+    assert progress.adopted
+    progress = _restart_from(progress.adopted, job, progress.begin("rest", due=False, candidate=None), blobs)
+    return Aggregated(progress=progress, note=job.note)
+
+
+def roll_back(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
+    kept = [model for model in (*progress.earlier, progress.adopted) if model and model.round <= job.round]
+    if not kept:
+        return Aggregated(progress=progress, note=f"no model of round {job.round} or before is kept to roll back to")
+    model = kept[-1]
+    earlier = tuple(other for other in kept if other is not model)
+    progress = progress.begin(
+        "head" if model.backbone else "train", adopted=model, earlier=earlier, candidate=None, due=False
+    )
+    progress = _restart_from(model, job, progress, blobs)
+    # Absent nodes must not pull the model back to where it has just been taken from.
+    base = progress.trained.whole.digest
+    progress = progress.changed(
+        last_updates={node: it.changed(base=base) for node, it in progress.last_updates.items()}
+    )
+    if model.backbone and model.round <= progress.withdrawn_round:  # it rests on statistics that were removed since
+        progress = progress.changed(head=None, forced=True, solved=False)
+    elif model.backbone and set(model.weights.classes) != set(job.classes):
+        progress = progress.changed(solved=False)
+    return Aggregated(progress=progress, note=f"rolled back to the model of round {model.round}")
+
+
+def withdraw(job: Aggregate, progress: GlobalState, _blobs: Blobs) -> Aggregated:
+    """Take revoked nodes out. The job's note names those whose statistics were ever counted."""
+    last_updates = {node: it for node, it in progress.last_updates.items() if node not in job.withdrawn}
+    progress = progress.changed(last_updates=last_updates, solved=progress.solved)
+    if not job.note:
+        return Aggregated(progress=progress)
+    # The hidden layer has seen their data, so it starts again.
+    fields = {"head": None, "candidate": None, "due": False, "forced": True, "solved": False}
+    progress = progress.begin("head", trained=progress.backbone, withdrawn_round=job.round, **fields)
+    return Aggregated(progress=progress, note=f"the statistics of {job.note} were removed")
+
+
+def _restart_from(model: ModelRecord, job: Aggregate, progress: GlobalState, blobs: Blobs) -> GlobalState:
+    weights = read(blobs, model.weights.whole.digest)
+    if not model.backbone:
+        weights = fedavg.with_classes(weights, progress.trained.classes)
+        return progress.changed(trained=publish(blobs, weights, progress.trained))
+    same = progress.head and model.backbone.model == progress.generation
+    if same and progress.head and progress.head.classes == model.weights.classes:
+        weights |= {name: counts for name, counts in read(blobs, progress.head.exact).items() if name == head.COUNTS}
+    version = publish(blobs, head_step.trainable(weights, job.trial.seed), progress.head if same else None)
+    return progress.changed(
+        backbone=model.backbone, trained=model.backbone, head=version, solved=bool(same), last_updates={}
+    )

@@ -1,0 +1,50 @@
+"""Says when learning is stuck, why, and what would help."""
+
+from collections import defaultdict
+
+from sunfed.formatting import some, span
+from sunfed.protocol import codes
+from sunfed.units import DAY_S, HOUR_S
+from sunfed_coordinator.courses.base import Course, Offers
+
+REVIEW_S = HOUR_S
+# Energy and sleep come and go with the weather. Any other cause lasts until someone mends it.
+WEATHER_S, FAULT_S = 3 * DAY_S, HOUR_S
+
+AWAY, LEFT_OUT, UNHELPFUL = "away", "left-out", "unhelpful"
+_CAUSES = {
+    codes.NO_ENERGY: "too little energy to work. Check the panels, or use a smaller model",
+    AWAY: "asleep or out of reach. Check power and links, and retire a board that is dead",
+    codes.NO_BYTES: "no data allowance left. Raise budget.monthly_mb",
+    codes.FEW_SAMPLES: "too few samples to learn from without exposing them. Add labelled data",
+    codes.NO_DATA: "task.data cannot be read. Mount its disk",
+    codes.PAUSED: "work keeps failing. The node's row in `sunfed status` says why",
+    LEFT_OUT: "its data seems faulty. Check its labels and its sensor",
+    UNHELPFUL: "able to work, but not on what is waited for",
+}
+
+
+def reason(course: Course, offers: Offers, waiting_for: str, idle_s: float) -> str:
+    """Call it when there is work to do, and none has gone into the model for `idle_s`."""
+    causes = defaultdict(list)
+    for node in sorted(course.roster.members.keys() - course.roster.retired):
+        causes[_cause(course, node, offers)].append(node)
+    may_pass = causes.keys() & {codes.NO_ENERGY, AWAY, UNHELPFUL}
+    if idle_s < (WEATHER_S if may_pass else FAULT_S):
+        return ""
+    details = [f"{some(causes[code])}: {text}" for code, text in _CAUSES.items() if code in causes]
+    details = details or ["No node has offered. Start the agents, and run `sunfed doctor` on one"]
+    return ". ".join(filter(None, [f"nothing has been learnt for {span(idle_s)}", waiting_for.capitalize(), *details]))
+
+
+def _cause(course: Course, node: str, offers: Offers) -> str:
+    if not (offer := offers.get(node)):
+        return AWAY
+    if course.roster.is_left_out(node):
+        return LEFT_OUT
+    if course.roster.refusals.reason(node, course.now_s):
+        return codes.PAUSED
+    features = offer.features
+    if features and offer.samples and not (features.releasable or features.statistics):
+        return codes.FEW_SAMPLES
+    return offer.code if offer.code in _CAUSES else UNHELPFUL

@@ -1,0 +1,37 @@
+"""Training a whole model, or a backbone under a fixed head."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from sunfed.config import thresholds
+from sunfed.protocol.messages import Offer
+from sunfed.protocol.model_card import Slot
+from sunfed_coordinator.courses.base import Course, Offers
+from sunfed_coordinator.courses.staged import StagedCourse
+from sunfed_coordinator.rounds.work.base import WorkKind
+from sunfed_coordinator.state.progress import ClientUpdate
+from sunfed_coordinator.state.versions import Version
+
+
+class Train(WorkKind):
+    IS_STEP = True
+
+    def models(self, course: Course) -> Mapping[Slot, Version | None]:
+        adopted = course.progress.adopted
+        return {"trained": course.progress.trained, "head": adopted.weights if adopted and adopted.backbone else None}
+
+    def instructions(self, course: Course, offer: Offer) -> dict[str, Any]:
+        return {"overhead_j": offer.features.pass_j / thresholds.TUNING_EXCHANGES} if offer.features else {}
+
+    def others(self, course: Course, heard: Collection[str], offers: Offers) -> list[ClientUpdate]:
+        if not isinstance(course, StagedCourse):
+            return []
+        last = course.progress.last_updates
+        away = [
+            node
+            for node in reversed(last)
+            if node not in heard and node in course.roster.members and course.teaches(node)
+        ]
+        if not course.is_small:  # the invited speak for the rest, but for the classes that they lack
+            away = course.completing(heard, away, course.classes(away))
+        return [ClientUpdate(node=node, blob=last[node].blob, samples=last[node].samples) for node in sorted(away)]

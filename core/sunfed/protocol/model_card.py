@@ -1,0 +1,79 @@
+"""How a model and its training are described on the wire. Every name here is part of the protocol."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from sunfed.config.methods import Batch, Epochs, Frozen, Prune, Recipe
+from sunfed.records import Blob, Count, Digest, Label, Record, Text
+
+MAX_FEATURES = 4096
+
+Work = Label  # what a round asks for. Each package has a table of the kinds that it knows
+Slot = Label  # the part that a model plays in that work, such as "backbone" or "candidate"
+
+
+class TrainConfig(Record):
+    """One way to train for a round: a row of the planner's table."""
+
+    epochs: Epochs
+    batch: Batch
+    prune: Prune = 0.0
+    int8: bool = False
+    distill: bool = False
+    frozen: Frozen = 0  # how many of the model's stages, from the input on, do not train
+
+    def __str__(self) -> str:
+        options = {
+            f"pruned {self.prune:.0%}": self.prune,
+            "INT8": self.int8,
+            "distilled": self.distill,
+            f"{self.frozen} stages frozen": self.frozen,
+        }
+        epochs = "1 epoch" if self.epochs == 1 else f"{self.epochs} epochs"
+        return ", ".join([epochs, f"batch {self.batch}", *(text for text, chosen in options.items() if chosen)])
+
+
+class Size(Record):
+    """What a model weighs at one pruning ratio and frozen depth."""
+
+    prune: Prune
+    frozen: Frozen = 0
+    macs: Count  # multiply-adds of one sample's forward pass
+    frozen_macs: Count = 0  # the part of those that needs no backward pass
+    values: Count  # that an update holds
+
+
+class ModelCard(Record):
+    """Enough for a node to build a model and to plan its cost. It names no code and no path."""
+
+    task: Text
+    architecture: Text
+    arguments: Text = "{}"  # JSON, for the architecture's constructor
+    image_px: Annotated[int, Field(ge=1, le=1024)] | None = None
+    mean: Annotated[tuple[float, ...], Field(max_length=4)] = ()
+    std: Annotated[tuple[Annotated[float, Field(gt=0)], ...], Field(max_length=4)] = ()
+    pretrained: bool = False
+    taps: bool = False  # features are pooled from several layers, where the papers' recipe takes the last one
+    features: Annotated[int, Field(ge=1, le=MAX_FEATURES)]
+    # The whole model first, then each pruning ratio and frozen depth that it supports.
+    sizes: Annotated[tuple[Size, ...], Field(min_length=1, max_length=128)]
+
+    @property
+    def split_head(self) -> bool:
+        """Whether backbone and head travel apart, as they do when the staged course starts from pretrained weights."""
+        return self.taps
+
+    def course(self, recipe: Recipe) -> str:
+        """The key to the tables of courses and of strategies."""
+        if recipe.course == "fedavg":
+            return "fedavg"
+        return "pretrained" if self.pretrained or self.split_head else "scratch"
+
+
+class Route(Record):
+    """How to come by a model: fetch it whole (no `base`), or fetch patches and apply them to a model already held."""
+
+    model: Digest
+    base: Digest | None
+    blobs: Annotated[tuple[Blob, ...], Field(max_length=64)]

@@ -1,0 +1,50 @@
+"""The staged course's strategy: FedAdam (Reddi and others, 2021), with AMSGrad's bound on its second moment."""
+
+import math
+
+import numpy as np
+
+from sunfed.strategies.base import Strategy
+from sunfed.tensors.codec import Tensors
+from sunfed.tensors.deltas import is_statistic
+
+SQUARES_DECAY = 0.9
+# A step is a share of its tensor's own size, as in Adafactor, so that one rate suits layers of any width.
+RELATIVE_STEP = 0.12
+SMALLEST_BIAS, LARGEST_WEIGHT = 0.1, 0.2  # the sizes that count for a bias near zero, and for a large weight
+
+
+class FedAdam(Strategy):
+    MAX_NORM_OF_MEDIAN = 5.0
+
+    def weight(self, samples: int) -> float:
+        """The square root keeps one large node from deciding a round."""
+        return math.sqrt(samples)
+
+    def server_step(self, model: Tensors, mean: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
+        change, state = dict(mean), dict(state)
+        steps = int(state.get("steps", 0)) + 1
+        for name, values in mean.items():
+            if values.dtype.kind != "f" or is_statistic(name) or not values.size:
+                continue
+            velocity = np.asarray(self.server_momentum * state.get(f"velocity/{name}", 0) + values)
+            squares = np.asarray(SQUARES_DECAY * state.get(f"squares/{name}", 0) + (1 - SQUARES_DECAY) * values**2)
+            peak = np.asarray(np.maximum(state.get(f"peak/{name}", 0), np.sqrt(squares / (1 - SQUARES_DECAY**steps))))
+            state |= {f"velocity/{name}": velocity, f"squares/{name}": squares, f"peak/{name}": peak}
+            average = velocity * ((1 - self.server_momentum) / (1 - self.server_momentum**steps))
+            # Never less than the plain average: long local training may earn a larger step than this rule allows.
+            gain = np.maximum(1, self.step_size(model[name]) / (peak + 0.1 * peak.mean() + 1e-20))
+            change[name] = np.asarray(self.server_rate * gain * average, values.dtype)
+        return change, state | {"steps": np.asarray(steps)}
+
+    def step_size(self, weights: np.ndarray) -> float:
+        size = math.sqrt(float(np.vdot(weights, weights)) / weights.size)
+        return RELATIVE_STEP * min(max(size, SMALLEST_BIAS if weights.ndim < 2 else 1e-3), LARGEST_WEIGHT)
+
+
+class FineTuning(FedAdam):
+    FIXED_HEAD = True
+
+    def step_size(self, weights: np.ndarray) -> float:
+        """Pretrained weights are near where they should be, so the nodes' own small steps are not enlarged."""
+        return 0.0
