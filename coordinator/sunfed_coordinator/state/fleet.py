@@ -1,11 +1,10 @@
 """What the coordinator must remember across a power cut. Nodes have rows of their own, so writes stay small."""
 
 from typing import ClassVar, Literal
-from sunfed.protocol.jobs import Created
-from sunfed.protocol.jobs import Evaluated
+
+from sunfed.protocol.jobs import Created, Evaluated
+from sunfed.protocol.messages import Invitation, Update
 from sunfed.protocol.model_card import Work
-from sunfed.protocol.messages import Invitation
-from sunfed.protocol.messages import Update
 from sunfed.records import Keyed, Record
 from sunfed_coordinator.state.progress import GlobalState
 

@@ -1,10 +1,8 @@
 """What the coordinator stores for people to read: each node's latest word, and its own condition."""
 
 from typing import ClassVar
-from sunfed.protocol.history import Contribution
-from sunfed.protocol.history import Inferred
-from sunfed.protocol.history import Slept
-from sunfed.protocol.history import Turn
+
+from sunfed.protocol.history import Contribution, Inferred, Slept, Turn
 from sunfed.protocol.messages import Status
 from sunfed.records import Keyed, Record
 

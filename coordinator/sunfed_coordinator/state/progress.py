@@ -3,11 +3,9 @@
 from typing import Literal
 
 from sunfed.protocol.history import Score
-from sunfed.protocol.model_card import ModelCard
 from sunfed.protocol.jobs import Held
-from sunfed.protocol.model_card import Work
-from sunfed.records import Blob
-from sunfed.records import Record
+from sunfed.protocol.model_card import ModelCard
+from sunfed.records import Blob, Record
 from sunfed_coordinator.state.trial import Trial
 from sunfed_coordinator.state.versions import Version
 
@@ -87,7 +85,11 @@ class GlobalState(Record):
         return set().union(*(holder.blobs() for holder in holders if holder))
 
     def blobs(self) -> set[str]:
-        return self.published() | {self.optimiser or ""} | {blob for it in self.last_updates.values() for blob in (it.blob, it.base)}
+        return (
+            self.published()
+            | {self.optimiser or ""}
+            | {blob for it in self.last_updates.values() for blob in (it.blob, it.base)}
+        )
 
 
 class ClientUpdate(Record):

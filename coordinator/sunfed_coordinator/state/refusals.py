@@ -1,11 +1,7 @@
 """Growing pauses for nodes whose updates keep being refused."""
 
-from sunfed.protocol.model_card import Work
-from sunfed.protocol.events import Save
-from sunfed.records import Record
 from sunfed.protocol.backoff import Backoff
-from sunfed.units import DAY_S
-
+from sunfed.protocol.model_card import Work
 
 
 class RefusalBackoff(dict[str, Backoff]):

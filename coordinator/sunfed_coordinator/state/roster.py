@@ -1,25 +1,17 @@
 """The coordinator's rows about nodes: in memory for speed, and saved whenever they change."""
 
 from collections import Counter
-from collections.abc import Callable
-from collections.abc import Collection
-from collections.abc import Mapping
-from typing import Any
-from typing import Generic
-from typing import TypeVar
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Generic, TypeVar
 
 from sunfed.config.thresholds import GROUP_SAMPLES
-from sunfed.protocol.messages import Offer
 from sunfed.protocol.backoff import FREE_TRIES
-from sunfed.protocol.model_card import Work
 from sunfed.protocol.events import Save
-from sunfed.records import MAX_CLASSES
-from sunfed.records import Keyed
+from sunfed.protocol.messages import Offer
+from sunfed.protocol.model_card import Work
+from sunfed.records import MAX_CLASSES, Keyed
+from sunfed_coordinator.state.fleet import Member, NodeStatistics, Pending, RejectedNode, SiteCounts
 from sunfed_coordinator.state.refusals import RefusalBackoff
-from sunfed_coordinator.state.fleet import NodeStatistics
-from sunfed_coordinator.state.fleet import Member
-from sunfed_coordinator.state.fleet import Pending
-from sunfed_coordinator.state.fleet import RejectedNode, SiteCounts
 
 MAX_NODES = 100_000
 FLOOD_RATIO = 2  # of a node's samples to what they count for
@@ -86,10 +78,19 @@ class Roster:
 
     def note_offer(self, node: str, offer: Offer) -> None:
         member = self.members[node]
-        if (offer.samples, offer.independent) != (member.samples, member.independent) or offer.margin_j > member.initial_j:
+        if (offer.samples, offer.independent) != (
+            member.samples,
+            member.independent,
+        ) or offer.margin_j > member.initial_j:
             initial_j = max(offer.margin_j, member.initial_j)
             grown_samples = member.grown_samples or offer.samples
-            self.amend(node, samples=offer.samples, independent=offer.independent, initial_j=initial_j, grown_samples=grown_samples)
+            self.amend(
+                node,
+                samples=offer.samples,
+                independent=offer.independent,
+                initial_j=initial_j,
+                grown_samples=grown_samples,
+            )
             if offer.samples >= NEW_DATA * grown_samples > 0:
                 self.renew(node)
 

@@ -4,12 +4,9 @@ from typing import Literal
 
 from pydantic import Field
 
-from sunfed.config.methods import Recipe
-from sunfed.config.methods import SelectionSettings
-from sunfed.config.methods import WithMethod
+from sunfed.config.methods import Recipe, SelectionSettings, WithMethod
 from sunfed.records import Record
-from sunfed.units import DAY_S
-from sunfed.units import HOUR_S
+from sunfed.units import DAY_S, HOUR_S
 
 
 class RoundSettings(Record):

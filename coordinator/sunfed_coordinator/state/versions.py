@@ -4,8 +4,7 @@ from collections.abc import Collection
 
 from sunfed.protocol.jobs import Held
 from sunfed.protocol.model_card import Route
-from sunfed.records import Blob
-from sunfed.records import Record
+from sunfed.records import Blob, Record
 
 MAX_PATCHES = 64
 

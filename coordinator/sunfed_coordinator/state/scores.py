@@ -1,0 +1,174 @@
+"""The adopted model's accuracy from the nodes' counts: over every known class and site, with a 95% interval.
+
+A class counts as much as any other, and within a class each site counts by its samples. What was not measured is
+named, and widens the interval by all that it could hide.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sunfed.protocol.history import Score
+from sunfed_coordinator.state.progress import ModelRecord
+from sunfed_coordinator.state.roster import Roster
+
+VALIDATION, TEST = 0, 2  # where a split's samples stand in a class's counts; its hits follow
+Z = 1.96
+LEAST_KNOWN = 0.5  # share of the classes and sites, below which no figure is given
+GUESS = 0.5  # the most that is assumed of what was never measured
+SAMPLE_OF_SITES = 10  # this many measured sites speak for the others that the model has learnt from
+
+
+class Estimate(NamedTuple):
+    value: float | None
+    low: float
+    high: float
+    samples: float  # independent ones
+
+    def __str__(self) -> str:
+        if self.value is None:
+            return "not measured" if not self.samples else f"too little is measured ({self.low:.0%} to {self.high:.0%})"
+        return f"{self.value:.1%} ({self.low:.1%} to {self.high:.1%}, from {self.samples:,.0f} independent samples)"
+
+
+class Scores(NamedTuple):
+    overall: Estimate
+    by_class: dict[str, Estimate]
+    by_site: dict[str, Estimate]
+    unmeasured_classes: list[str]
+    unmeasured_sites: list[str]
+    unlearnt_classes: list[str]  # they count as wrong
+
+
+@dataclass
+class _Class:
+    """One class's evidence. The weights are samples at the sites."""
+
+    measured: list[tuple[float, float, float]] = field(default_factory=list)  # weight, independent samples, hits
+    earlier: list[tuple[float, float]] = field(default_factory=list)  # weight, and the recall of an earlier model
+    unknown: float = 0.0
+
+    @property
+    def measured_share(self) -> float:
+        weight = sum(weight for weight, _, _ in self.measured)
+        return weight and weight / (weight + sum(weight for weight, _ in self.earlier) + self.unknown)
+
+    def recall(self) -> tuple[float, float]:
+        """On the measured sites, with the number of independent samples that this is worth."""
+        total = sum(weight for weight, _, _ in self.measured)
+        recall = sum(weight * hits / samples for weight, samples, hits in self.measured) / total
+        return recall, total**2 / sum(weight**2 / samples for weight, samples, _ in self.measured)
+
+
+def wilson(share: float, samples: float, z: float = Z) -> tuple[float, float]:
+    centre, spread = (
+        share + z**2 / (2 * samples),
+        z * math.sqrt(max(0.0, share * (1 - share)) / samples + (z / samples / 2) ** 2),
+    )
+    return max(0.0, (centre - spread) / (1 + z**2 / samples)), min(1.0, (centre + spread) / (1 + z**2 / samples))
+
+
+def measure(roster: Roster, model: ModelRecord, split: int = VALIDATION) -> Scores:
+    sites = [node for node in roster.members if not roster.is_left_out(node) and roster.members[node].samples]
+    by_site = {
+        node: _classes(roster, [node], model, split, sampled=False)
+        for node in sites
+        if _has_measured(roster, node, model, split)
+    }
+    evidence = _classes(roster, sites, model, split, sampled=len(by_site) >= SAMPLE_OF_SITES)
+    taught = {
+        name
+        for node in sites
+        if model.backbone or roster.members[node].has_trained
+        for name in roster.holdings[node].classes
+    }
+    learnt = (taught | {name for name, it in evidence.items() if it.measured}).intersection(model.weights.classes)
+    if model.backbone:  # a head has rows only for what statistics have taught it
+        learnt = set(model.weights.classes)
+    known = sorted({*roster.classes, *roster.expected_classes})
+    classes = {name: evidence[name] if name in learnt else None for name in known}
+    return Scores(
+        _estimate(classes.values()),
+        {name: _estimate([it]) for name, it in classes.items()},
+        {
+            node: _estimate(
+                own.get(name) if name in learnt else None
+                for name in roster.holdings[node].classes
+                if name in own or name not in learnt
+            )
+            for node, own in by_site.items()
+        },
+        [name for name, it in classes.items() if it and not it.measured],
+        [node for node in sites if node not in by_site and node not in roster.retired],
+        [name for name, it in classes.items() if not it],
+    )
+
+
+def as_score(roster: Roster, model: ModelRecord) -> Score | None:
+    """None until a node has measured something."""
+    scores = measure(roster, model)
+    if not any(counts.by_class for counts in roster.counts.values()):
+        return None
+    value, low, high, samples = scores.overall
+    tested = any(counts[TEST] for row in roster.counts.values() for counts in row.by_class.values())
+    return Score(
+        validation=value,
+        test=measure(roster, model, TEST).overall.value if tested else None,
+        by_class={name: it.value for name, it in scores.by_class.items() if it.value is not None},
+        interval=(low, high),
+        samples=samples,
+    )
+
+
+def _has_measured(roster: Roster, node: str, model: ModelRecord, split: int) -> bool:
+    row = roster.counts.get(node)
+    return bool(row and row.model == model.weights.model and any(counts[split] for counts in row.by_class.values()))
+
+
+def _classes(roster: Roster, sites: list[str], model: ModelRecord, split: int, sampled: bool) -> dict[str, _Class]:
+    found: dict[str, _Class] = defaultdict(_Class)
+    for node in sorted(sites, key=roster.retired.__contains__):
+        row, weight, held = roster.counts.get(node), roster.weight(node), roster.holdings[node].classes
+        current = _has_measured(roster, node, model, split)
+        if sampled and not current and roster.members[node].steps:
+            continue
+        counts = {name: it[split : split + 2] for name, it in (row.by_class if row else {}).items() if it[split]}
+        total = sum(samples for samples, _ in counts.values())
+        for name in held:
+            if node in roster.retired and name in found:  # its site is gone, so it speaks only for what none else holds
+                continue
+            if name not in counts:
+                if not total:  # otherwise the class is too rare at this site to have been held out
+                    found[name].unknown += weight / len(held)
+            elif current:
+                found[name].measured.append((weight * counts[name][0] / total, counts[name][0], counts[name][1]))
+            else:
+                found[name].earlier.append((weight * counts[name][0] / total, counts[name][1] / counts[name][0]))
+    return found
+
+
+def _estimate(classes: Iterable[_Class | None]) -> Estimate:
+    """None is a class that the model has not learnt, so its recall is known to be zero."""
+    every = list(classes)
+    learnt = [it for it in every if it]
+    measured = [(it.measured_share, *it.recall()) for it in learnt if it.measured]
+    share = sum(share for share, _, _ in measured)
+    mean, low, high = GUESS, 0.0, 0.0
+    if share:
+        mean = sum(share * recall for share, recall, _ in measured) / share
+        low, high = wilson(mean, share**2 / sum(share**2 / samples for share, _, samples in measured))
+    value, guessed = share * mean, 0.0
+    for it in learnt:
+        rest, weight = 1 - it.measured_share, sum(weight for weight, _ in it.earlier) + it.unknown
+        value += rest * sum(part * recall for part, recall in it.earlier) / weight if weight else 0.0
+        guessed += rest * it.unknown / weight if weight else rest
+    count = max(len(every), 1)
+    enough = bool(every) and guessed <= (1 - LEAST_KNOWN) * count
+    return Estimate(
+        (value + guessed * min(mean, GUESS)) / count if enough else None,
+        share * low / count,
+        (share * high + len(learnt) - share) / count,
+        sum(samples for it in learnt for _, samples, _ in it.measured),
+    )
