@@ -37,13 +37,14 @@ from sunfed.records import Blob, digest_of
 from sunfed.service.mqtt import topic
 from sunfed.tensors import codec
 from sunfed.tensors.moments import Moments
+from sunfed.tensors.sketch import Sketch
 from sunfed_coordinator.saved_model import load_state
 from support.fleet_processes import Processes
 
 SAMPLES = 200
 ROUNDS = 4
 CLASSES, STATISTICS_NODES = 1000, 200
-# A backbone's weights play no part in summing statistics, so the worker is replaced by one that makes a token one.
+# A backbone's weights play no part in pooling statistics, so the worker is replaced by one that makes a token one.
 TOKEN_BACKBONE = """
 import numpy as np, sunfed.storage.blobs, sunfed.protocol.jobs as jobs, sunfed.protocol.model_card as model_card
 import sunfed.tensors.codec, sunfed.ipc.worker, pathlib
@@ -51,7 +52,8 @@ def create(worker, job):
     blobs = sunfed.storage.blobs.Blobs(pathlib.Path(worker._orders.blobs))
     weights = blobs.put(sunfed.tensors.codec.encode({{"backbone.w": np.ones(9, "f")}}))
     size = model_card.Size(prune=0, macs=9, values=9)
-    card = model_card.ModelCard(task="digits", architecture="token", pretrained=True, taps=True, features={}, sizes=[size])
+    card = model_card.ModelCard(task="digits", architecture="token", pretrained=True, taps=True, features={},
+        sizes=[size])
     return jobs.Created(card=card, weights=weights, has_test_data=False)
 sunfed.ipc.worker.Worker.run = create
 """
@@ -187,7 +189,7 @@ def statistics(width: int) -> None:
         for index in range(STATISTICS_NODES):
             classes = tuple(f"class {index * each + at}" for at in range(each))
             features = rng.standard_normal((SAMPLES, width), np.float32) + rng.random((each, width), np.float32)[labels]
-            data = codec.encode(Moments.of(features, labels, classes).pack())
+            data = codec.encode(Sketch.of(Moments.of(features, labels, classes)).pack())
             nodes.append(StandIn(fleet.port, f"node-{index}", classes, lambda _model, data=data: data))
         start_cpu_s, start_s = sum(coordinator.cpu_times()[:2]), time.monotonic()
         converse(fleet, nodes, lambda: fleet.history("coordinator", Round))

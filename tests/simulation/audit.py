@@ -6,7 +6,9 @@ from typing import NamedTuple
 from simulation.disks import require
 from sunfed.protocol.history import Round
 from sunfed.protocol.messages import Invitation, Receipt
+from sunfed.tensors import head
 from sunfed.tensors.codec import CLASSES, unpack_names
+from sunfed_coordinator.rounds.work.table import WORK
 from sunfed_coordinator.state.fleet import FleetState, Pending
 from sunfed_coordinator.state.progress import Aggregate, Aggregated
 
@@ -31,13 +33,13 @@ class Audit:
             self.world.hub.disk.log(None, None, Absorbed(job, result))
 
     def committed(self, writes):
-        parts, summed = Counter(), False
+        parts, stepped = Counter(), False
         for key, record in writes:
             if isinstance(record, Absorbed):
                 job = record.job
                 require(job.step == "begin" or job.progress == self._state.progress, "a step began from an old model")
                 parts.update((part.node, part.blob) for part in job.parts if part.blob)
-                summed |= job.step in ("statistics", "withdraw", "roll back", "check")
+                stepped = True
             elif isinstance(record, FleetState):
                 self._state = record
             elif isinstance(record, Round):
@@ -52,8 +54,8 @@ class Audit:
         # A node that is revoked while a job runs has its update dropped before that job ends.
         twice = [node for node, _ in +parts if node not in self.world.ever_revoked]
         require(not twice, f"an update of {twice} was counted and is still pending, or was counted twice")
-        if summed:
-            self.sum_is_right()
+        if stepped:
+            self.head_is_right()
 
     def sent(self, node, message):
         if isinstance(message, Receipt) and not message.refusal:
@@ -69,19 +71,24 @@ class Audit:
         if (round_ := machine.state.open) and not hub.job and not machine.failure:
             require(hub.host.wake_at_s() <= round_.deadline_s, f"nothing will close round {machine.state.round}")
 
-    def sum_is_right(self):
-        """The fleet's statistics are those of each node, once."""
-        hub = self.world.hub
-        held = [record.statistics for key, record in hub.disk.state.items() if key.startswith("holding/")]
-        expected = sum(map(self.counts, filter(None, held)), Counter())
-        found = self.counts(self._state.progress.total)
-        require(found == expected, f"the sum counts {found}, and its parts {expected}")
+    def head_is_right(self):
+        """The head rests on the statistics of each node that is counted, once, and on nothing else."""
+        if not (self._state.progress and self._state.progress.solved):
+            return
+        holdings = [record for key, record in self.world.hub.disk.state.items() if key.startswith("holding/")]
+        expected = sum((self._counts(it.statistics, "counts") for it in holdings if it.counted), Counter())
+        found = self.head_counts()
+        require(found == expected, f"the head counts {found}, and the nodes' statistics {expected}")
 
-    def counts(self, digest):
-        if not digest:
-            return Counter()
+    def head_counts(self):
+        """The samples of each class that the head on disk was solved from."""
+        version = self._state.progress.head
+        return self._counts(version.exact, head.COUNTS) if version else Counter()
+
+    def _counts(self, digest, name):
         arrays = self.world.hub.worker.read(digest)
-        return Counter(dict(zip(unpack_names(arrays[CLASSES]), arrays["counts"].tolist(), strict=True)))
+        require(name in arrays, "a head that counts as solved has no class counts")
+        return Counter(dict(zip(unpack_names(arrays[CLASSES]), arrays[name].tolist(), strict=True)))
 
     def _dropped(self, pending, parts):
         which, part = (pending.node, pending.update.round), (pending.node, pending.update.blob.digest)
@@ -89,6 +96,6 @@ class Audit:
             parts[part] -= 1
             self.fates[which] = "counted"
         else:
-            replaced = pending.subject != self._state.progress.subject(pending.work)
+            replaced = pending.subject != WORK[pending.work].subject(self._state.progress)
             require(replaced or pending.node in self.world.ever_revoked, f"the update {which} was lost")
             self.fates[which] = "void"

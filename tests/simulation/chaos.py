@@ -177,7 +177,7 @@ class Chaos:
             if world.course == "scratch":
                 return classes <= set(hub.progress.trained.classes)
             samples = sum((Counter(node.worker.data) for node in live), Counter())
-            return world.audit.counts(hub.progress.total) == samples and classes == set(hub.progress.head.classes)
+            return world.audit.head_counts() == samples and classes == set(hub.progress.head.classes)
 
         heard = len(hub.disk.history)
         world.until(has_learnt, within_s=4 * DAY_S)

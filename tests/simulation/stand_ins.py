@@ -1,4 +1,4 @@
-"""A worker without torch. It reads every blob that the real one would, and gives results that `Advance` accepts."""
+"""A worker without torch. It reads every blob that the real one would, and its results can be aggregated."""
 
 import numpy as np
 
@@ -21,10 +21,15 @@ from sunfed.records import seed_for
 from sunfed.tensors import codec, deltas, head
 from sunfed.tensors.codec import CLASSES, pack_names, unpack_names
 from sunfed.tensors.moments import Moments
+from sunfed.tensors.sketch import Sketch
 
 WIDTH = 4
 BODY = "backbone.weight"
 HELD_OUT = 20  # of each class
+
+
+def centre(name):
+    return np.random.default_rng(seed_for(name)).normal(0, 5, WIDTH)
 
 
 class StandIn:
@@ -104,9 +109,9 @@ class StandIn:
         if share == 1 and min(self.data.values()) >= thresholds.MIN_CLASS_SAMPLES:
             labels = np.repeat(np.arange(len(names)), list(self.data.values()))
             features = np.random.default_rng(seed_for(self.name, generation)).normal(size=(len(labels), WIDTH))
-            features += np.array([seed_for(name) % 7 for name in names])[labels, None]
-            moments = Moments.of(features.astype(np.float32), labels, names)
-            statistics, samples = self.write(self.spoil(moments.pack())), len(labels)
+            features += np.array([centre(name) for name in names])[labels]
+            sketch = Sketch.of(Moments.of(features.astype(np.float32), labels, names))
+            statistics, samples = self.write(self.spoil(sketch.pack())), len(labels)
         releases = self.write({"of": pack_names([generation, str(samples)])}).digest
         book = GenerationUploads(generation=generation, releases=releases, statistics=statistics)
         stock = self.stock(job.stock.changed(books=(book, *others)), self.data)

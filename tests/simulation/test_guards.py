@@ -64,10 +64,12 @@ def test_an_absurd_claim_is_refused_before_anything_is_pulled(claim, reason):
 
 def test_impossible_statistics_are_refused_and_not_asked_for_again():
     world = World("generations", trial={"course": {"min_gain": 1}})
-    world.nodes["n1"].worker.spoil = lambda update: update | {"products": update["products"] / 100}
+    world.nodes["n1"].worker.spoil = lambda update: (
+        update | {name: -1 - update[name] for name in update.keys() & {"rest"}}
+    )
     world.until(lambda: world.resting)
     assert "n1: refused, as no data could give its statistics" in world.rounds[0].note
-    assert world.audit.counts(world.hub.progress.total) == dict.fromkeys(["c0", "c1", "c2", "c3"], 100)
+    assert world.audit.head_counts() == dict.fromkeys(["c0", "c1", "c2", "c3"], 100)
     assert len(steps(world, "statistics")) == 1
 
 
@@ -85,7 +87,10 @@ def test_neither_end_serves_a_blob_that_it_has_not_published():
     world.until(lambda: contributors(world, "head"))
     since_s, node = world.now_s + 1e-9, world.nodes["n0"]
     world.run(1e-6)
-    private = {world.hub.progress.total, world.hub.machine.roster.holdings["n1"].statistics}
+    private = {
+        world.hub.progress.optimiser or world.messages(Update)[-1].blob.digest,
+        world.hub.machine.roster.holdings["n1"].statistics,
+    }
     for digest in private:
         world.inject("n0", COORDINATOR, Want(digest=digest, offset=0))
     world.inject(COORDINATOR, "n0", Want(digest=node.machine.resources.local.stock.ledger, offset=0))

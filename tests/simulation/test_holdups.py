@@ -6,15 +6,15 @@ import pytest
 from simulation.stand_ins import BODY
 from simulation.world import World, contributors, is_working, steps, work_of
 from sunfed.protocol import codes
-from sunfed.protocol.backoff import LONGEST_PAUSE_S, Backoff
+from sunfed.protocol.backoff import Backoff
 from sunfed.protocol.events import Reconfigured
 from sunfed.protocol.jobs import Apply, Failed
 from sunfed.protocol.messages import Offer, Standby
 from sunfed.tensors import head
 from sunfed.units import HOUR_S
-from sunfed_coordinator.aggregation import steps as learning_steps
+from sunfed_coordinator.aggregation import transitions
 from sunfed_coordinator.aggregation.publishing import publish
-from sunfed_coordinator.state import stalls
+from sunfed_coordinator.courses import pretrained
 
 DIVERGED = Failed(reason="training reached NaN", cause="input")
 PAUSED = "paused after repeated failures"
@@ -25,16 +25,16 @@ def trainings(node):
     return sum(work_of(job) == "train" for job in node.jobs)
 
 
-def test_a_node_whose_data_is_away_keeps_its_statistics_in_the_sum_and_resumes_within_the_hour():
+def test_a_node_whose_data_is_away_keeps_its_statistics_in_the_head_and_resumes_within_the_hour():
     world = World("generations", nodes=2, trial={"course": {"min_gain": 1}})
     world.until(lambda: world.resting)
-    node, total = world.nodes["n1"], world.hub.progress.total
+    node, version = world.nodes["n1"], world.hub.progress.head
     node.failures += [Failed(reason="it has gone", cause="input", code=codes.NO_DATA)] * 3
     world.until(lambda: not node.failures)
     assert world.messages(Offer, "n1")[-1].samples == 0
     world.until(lambda: world.messages(Offer, "n1")[-1].samples == 200, within_s=HOUR_S)
     world.run(HOUR_S)
-    assert world.hub.progress.total == total and world.resting
+    assert world.hub.progress.head == version and world.resting
 
 
 def test_pauses_double_up_to_a_limit_and_only_their_own_work_ends_them():
@@ -42,7 +42,7 @@ def test_pauses_double_up_to_a_limit_and_only_their_own_work_ends_them():
     for _ in range(11):
         setbacks = setbacks.after_failure("train", "NaN", 0)
         pauses_h.append(setbacks.by_work["train"].until_s / HOUR_S)
-    assert pauses_h == [0, 0, 1, 2, 4, 8, 16, 32, 64, 96, 96] and LONGEST_PAUSE_S < stalls.LONGEST_WAIT_S
+    assert pauses_h == [0, 0, 1, 2, 4, 8, 16, 32, 64, 96, 96]
     assert setbacks.after_success("check").reason(1) == f"{PAUSED} (train, 11 in a row; next try in 4 days): NaN"
     assert not any([setbacks.reason(1, "check"), setbacks.lifted().reason(1), setbacks.after_success("train").by_work])
 
@@ -90,7 +90,7 @@ def test_a_success_begins_the_count_again():
 @pytest.fixture
 def bereft(monkeypatch):
     """Returns a fleet in which c2's only holder has died for good, and n0 has since gained the class `new`."""
-    monkeypatch.setattr(stalls, "LONGEST_WAIT_S", WAIT_S)
+    monkeypatch.setattr(pretrained, "LONGEST_WAIT_S", WAIT_S)
 
     def make(when, min_gain):
         world = World("generations", nodes=2, trial={"course": {"min_gain": min_gain}})
@@ -103,23 +103,20 @@ def bereft(monkeypatch):
 
 
 @pytest.mark.parametrize("stage", ["rest", "train"])
-def test_new_classes_are_learnt_after_a_bounded_wait_for_a_dead_node_whose_class_is_kept(bereft, stage):
+def test_new_classes_are_learnt_while_a_dead_nodes_class_is_kept(bereft, stage):
+    """Only a new backbone waits for the node, since it cannot be judged without it, and that wait is bounded."""
     world = bereft(lambda world: world.resting if stage == "rest" else steps(world, "train"), min_gain=stage == "rest")
-    adopted, serial = world.hub.progress.adopted, world.hub.progress.serial
-    world.run(WAIT_S)
-    assert world.hub.progress.adopted == adopted
-    world.hub.reboot()
-    world.until(lambda: "new" in world.hub.progress.adopted.weights.classes, within_s=WAIT_S)
-    world.close_rounds(1)
-    notes = "".join(row.note for row in world.rounds)
-    assert "no node validated c2, so statistics stood in" in notes and ("given up" in notes) == (stage == "train")
-    now = world.hub.progress.adopted
-    assert "c2" in now.weights.classes and "c2" not in now.score.by_class and now.backbone == adopted.backbone
+    adopted = world.hub.progress.adopted
     world.run(HOUR_S)
-    assert world.hub.progress.serial <= serial + (stage == "train")  # no gradient step was taken without the class
-    world.nodes["n1"].boot()
+    world.hub.reboot()
+    world.until(lambda: "new" in world.hub.progress.adopted.weights.classes, within_s=WAIT_S + 2 * HOUR_S)
     world.until(lambda: world.resting)
-    assert "c2" in world.hub.progress.adopted.score.by_class and "waits" not in world.hub.disk.load()
+    assert ("given up" in "".join(row.note for row in world.rounds)) == (stage == "train")
+    now = world.hub.progress.adopted
+    assert "c2" in now.weights.classes and now.backbone == adopted.backbone
+    assert now.score.interval[1] - now.score.interval[0] > 1 / 4  # one class of the four is not measured
+    world.nodes["n1"].boot()
+    world.until(lambda: world.hub.progress.adopted.score.samples == 100)
 
 
 def test_a_candidate_that_has_forgotten_the_dead_nodes_class_is_not_adopted(bereft, monkeypatch):
@@ -131,6 +128,9 @@ def test_a_candidate_that_has_forgotten_the_dead_nodes_class_is_not_adopted(bere
     world = bereft(lambda world: world.resting, min_gain=1)
     world.nodes["n0"].worker.data = {"c0": 150, "c1": 150}
     adopted = world.hub.progress.adopted
-    monkeypatch.setattr(learning_steps, "publish", forgetful)
-    world.until(lambda: any("statistics stood in (0% recall" in row.note for row in world.rounds))
-    assert world.hub.progress.adopted == adopted
+    monkeypatch.setattr(transitions, "publish", forgetful)
+    checks = len(steps(world, "check"))
+    world.until(lambda: len(steps(world, "check")) > checks)
+    world.until(lambda: world.resting)
+    assert [other.node for other in steps(world, "check")[checks].others] == ["n1"]
+    assert world.hub.progress.adopted.weights == adopted.weights

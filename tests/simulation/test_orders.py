@@ -116,13 +116,13 @@ def test_revoking_a_node_removes_its_statistics(when):
     if when == "the head trains":
         world.until(lambda: is_working(world.nodes["n0"], "head"))
     else:
-        world.until(lambda: steps(world, "train") and not world.hub.progress.total)
+        world.until(lambda: steps(world, "train") and not world.hub.progress.head)
     assert "c3" in world.hub.progress.adopted.weights.classes
     world.order(revoked=("n2",))
     rounds = world.hub.machine.state.round
     world.run(60)
     world.until(lambda: world.resting)
-    assert world.audit.counts(world.hub.progress.total) == {"c0": 100, "c1": 200, "c2": 100}
+    assert world.audit.head_counts() == {"c0": 100, "c1": 200, "c2": 100}
     assert set(world.hub.progress.adopted.weights.classes) == {"c0", "c1", "c2"}
     assert any("the statistics of n2 were removed" in row.note for row in world.rounds)
     assert "n2" not in contributors(world, "head", rounds) | contributors(world, "check", rounds)
@@ -139,14 +139,15 @@ def test_a_rollback_does_not_bring_a_revoked_node_back():
     assert set(world.hub.progress.adopted.weights.classes) == {"c0", "c1"}
 
 
-def test_the_staged_course_waits_for_a_dark_class_and_names_it():
-    world = World("generations", nodes=2)
+def test_the_staged_course_goes_on_without_a_dark_class_and_gives_its_holder_a_turn_when_it_is_back():
+    world = World("generations", nodes=2, trial={"course": {"min_gain": 1}})
     dark = world.nodes["n1"]
     world.until(lambda: is_working(dark, "head"))
     dark.kill(back_in_s=2 * DAY_S)
-    world.run(HOUR_S)
-    serial = world.hub.progress.serial
-    world.run(2 * DAY_S - 2 * HOUR_S)
-    assert world.hub.machine.waiting_for == "waiting for a node that can work and that holds: c2"
-    assert world.hub.progress.serial == serial
+    world.until(lambda: world.resting, within_s=6 * HOUR_S)
+    assert steps(world, "head")
+    assert all([it.node for it in (*job.parts, *job.others)] == ["n0", "n1"] for job in steps(world, "head"))
+    assert "c2" in world.hub.progress.adopted.weights.classes and contributors(world, "head") == {"n0"}
+    world.run(2 * DAY_S)
     world.until(lambda: world.resting)
+    assert sum(part.node == "n1" for job in steps(world, "head") for part in job.parts) >= 2

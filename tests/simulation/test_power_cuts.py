@@ -81,7 +81,7 @@ def test_the_trial_goes_on_after_one_end_gets_a_new_card(victim):
     station.format()
     world.run(120)
     world.until(lambda: world.resting)
-    assert world.audit.counts(world.hub.progress.total) == {"c0": 100, "c1": 200, "c2": 100}
+    assert world.audit.head_counts() == {"c0": 100, "c1": 200, "c2": 100}
 
 
 @pytest.mark.parametrize("victim", ["coordinator", "node"])
@@ -97,7 +97,7 @@ def test_the_trial_goes_on_after_one_end_falls_back_to_an_older_copy_of_its_stat
     world.audit = audit if station is world.hub else world.audit
     world.run(120)
     world.until(lambda: world.resting)
-    assert world.audit.counts(world.hub.progress.total) == {"c0": 100, "c1": 200, "c2": 100}
+    assert world.audit.head_counts() == {"c0": 100, "c1": 200, "c2": 100}
 
 
 def test_a_coordinator_with_a_full_disk_answers_offers_and_promises_nothing():
@@ -166,7 +166,7 @@ def test_a_twenty_day_blackout_and_then_brown_outs_during_start_up():
     world.run(60)
     assert node.machine.resources.allowance.used_bytes(node.now_s) < 20e6
     world.until(lambda: world.resting)
-    assert world.audit.counts(world.hub.progress.total) == {"c0": 100, "c1": 100}
+    assert world.audit.head_counts() == {"c0": 100, "c1": 100}
 
 
 @pytest.mark.parametrize("victim", ["coordinator", "node"])

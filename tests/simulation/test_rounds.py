@@ -166,7 +166,21 @@ def test_nodes_that_are_awake_in_disjoint_hours_all_take_part(course):
         world.run(DAY_S * (not all_are_counted()))
     assert all_are_counted()
     assert set(world.hub.progress.adopted.weights.classes) == {"c0", "c1", "c2", "c3"}
-    assert course != "generations" or all(len(job.parts) > 1 for job in steps(world, "train"))
+
+
+def test_no_step_of_fine_tuning_lacks_a_class_while_its_holder_comes_and_goes():
+    world = World("generations")
+    world.until(lambda: is_working(world.nodes["n2"]))
+    world.nodes["n2"].kill(back_in_s=8 * HOUR_S)
+    world.run(7 * HOUR_S)
+    assert contributors(world) == {"n0", "n1"} and not steps(world, "train")
+    assert world.hub.machine.waiting_for == "waiting for a node that can work and holds: c3"
+    world.until(lambda: steps(world, "train"))
+    world.nodes["n2"].kill()
+    world.until(lambda: len(steps(world, "train")) == 2)
+    first, second = steps(world, "train")
+    assert {part.node for part in first.parts} == {"n0", "n1", "n2"}
+    assert ([it.node for it in second.parts], [it.node for it in second.others]) == (["n0", "n1"], ["n2"])
 
 
 def test_a_node_whose_training_always_fails_cannot_keep_the_course_awake():

@@ -20,7 +20,7 @@ from sunfed.service import host
 from sunfed.units import DAY_S, HOUR_S
 from sunfed_agent.control.data_cap import KEEP_ALIVE_BYTES, wire_bytes
 from sunfed_agent.control.settings import BudgetSettings
-from sunfed_coordinator.rounds.course import RESTING
+from sunfed_coordinator.rounds.machine import RESTING
 from sunfed_coordinator.state.trial import Orders, Trial
 from sunfed_emulator.fleet.clock import VirtualClock
 

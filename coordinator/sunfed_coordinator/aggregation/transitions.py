@@ -1,5 +1,6 @@
 """The steps that need no update: beginning, nominating a candidate, resting, rolling back and revoking."""
 
+from sunfed.formatting import some
 from sunfed.records import Blob
 from sunfed.storage.blobs import Blobs
 from sunfed.tensors import head
@@ -68,15 +69,15 @@ def roll_back(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated
 
 
 def withdraw(job: Aggregate, progress: GlobalState, _blobs: Blobs) -> Aggregated:
-    """Take revoked nodes out. The job's note names those whose statistics were ever counted."""
+    """Take revoked nodes out."""
     last_updates = {node: it for node, it in progress.last_updates.items() if node not in job.withdrawn}
-    progress = progress.changed(last_updates=last_updates, solved=progress.solved)
-    if not job.note:
+    progress = progress.changed(last_updates=last_updates)
+    if not job.taught:
         return Aggregated(progress=progress)
     # The hidden layer has seen their data, so it starts again.
     fields = {"head": None, "candidate": None, "due": False, "forced": True, "solved": False}
     progress = progress.begin("head", trained=progress.backbone, withdrawn_round=job.round, **fields)
-    return Aggregated(progress=progress, note=f"the statistics of {job.note} were removed")
+    return Aggregated(progress=progress, note=f"the statistics of {some(job.taught)} were removed")
 
 
 def _restart_from(model: ModelRecord, job: Aggregate, progress: GlobalState, blobs: Blobs) -> GlobalState:

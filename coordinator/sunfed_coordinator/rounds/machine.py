@@ -37,7 +37,7 @@ from sunfed_coordinator.rounds.participants import Participants
 from sunfed_coordinator.selection import Selector
 from sunfed_coordinator.state.fleet import FleetState, OpenRound, RejectedNode
 from sunfed_coordinator.state.progress import Aggregate, Aggregated, GlobalState
-from sunfed_coordinator.state.roster import Roster
+from sunfed_coordinator.state.roster import MAX_NODES, Roster
 from sunfed_coordinator.state.trial import Orders, Trial
 
 JOB_RETRY_S = 300.0
@@ -59,6 +59,7 @@ class Coordinator(Timed):
         self._review_at_s = -math.inf
         self._participants = Participants(self.roster, self.state.round if self.state.open else None, self._act)
         self._offer_pool = OfferPool()
+        self._greeted: set[str] = set()
         self._passed: dict[str, Pass] = {}
         self._publish_terms()
         self._job: Record | None = None
@@ -127,7 +128,13 @@ class Coordinator(Timed):
                 self._participants.settle(node, "refused", message.reason or "declined")
                 self.roster.note_miss(node, self._now_s)
             case Report() if node not in self.roster.members and node not in self.roster.rejected:
-                self._send(node, Hello())  # its offer went to a coordinator with another store, and still stands
+                self._greet(node)  # its offer went to a coordinator with another store, and still stands
+
+    def _greet(self, node: str) -> None:
+        """Once only, since a node answers with a report, and may have no offer to make."""
+        if node not in self._greeted and len(self._greeted) < MAX_NODES:
+            self._greeted.add(node)
+            self._send(node, Hello())
 
     def _hear_offer(self, node: str, offer: Offer) -> None:
         course, limit = self._course(), self.trial.round.max_samples

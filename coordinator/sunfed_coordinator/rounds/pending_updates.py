@@ -31,7 +31,7 @@ def next_job(
     if len(roster.holdings) > len(roster.members):
         revoked = sorted(roster.holdings.keys() - roster.members.keys())
         taught = [node for node in revoked if roster.holdings[node].ever_counted]
-        return job(course, "withdraw", round_, withdrawn=tuple(revoked), note=", ".join(taught)), ()
+        return job(course, "withdraw", round_, withdrawn=tuple(revoked), taught=tuple(taught)), ()
     if not progress.solved:
         return _work_job(course, "statistics", round_, {}, offers), ()
     for work, kind in WORK.items():

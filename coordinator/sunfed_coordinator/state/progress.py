@@ -113,6 +113,7 @@ class Aggregate(Record):
     others: tuple[ClientUpdate, ...] = ()  # what is stored of the nodes that have no part in it, and should count
     classes: tuple[str, ...] = ()  # that the fleet holds
     withdrawn: tuple[str, ...] = ()  # nodes that were revoked
+    taught: tuple[str, ...] = ()  # those of them whose statistics were ever counted
     note: str = ""
 
 

@@ -117,7 +117,10 @@ class Roster:
         if member.refusal and member.misses >= FREE_TRIES:
             return f"its updates keep being refused, as {member.refusal}. Check the scaling of its inputs"
         if member.samples > FLOOD_RATIO * self.weight(node):
-            return f"its {member.samples:,} samples are worth {member.independent:,}, since most are near-copies, so they count for few. Check what triggers its camera"
+            return (
+                f"its {member.samples:,} samples are worth {member.independent:,}, since most are near-copies, "
+                "so they count for few. Check what triggers its camera"
+            )
         return ""
 
     def is_left_out(self, node: str) -> bool:

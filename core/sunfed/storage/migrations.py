@@ -2,6 +2,7 @@
 
 A field that has only been added needs nothing here, since it has a default. Each step works on plain data as it is
 loaded, and leaves a newer record as it is. So an old store, or its backup, opens without being written to.
+Release 0.2.0's key `waits` is no longer read, since no step waits for a class.
 """
 
 from collections.abc import Callable

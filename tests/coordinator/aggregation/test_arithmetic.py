@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 
 from sunfed.errors import PeerError
+from sunfed.strategies.base import Strategy
 from sunfed.tensors import head, head_gradient
 from sunfed.tensors.moments import Moments
-from sunfed_coordinator.aggregation import fedavg, head_steps, lda
+from sunfed.tensors.sketch import Sketch
+from sunfed_coordinator.aggregation import fedavg, head_step, lda, statistics_step
 from sunfed_coordinator.state.progress import ClientUpdate
 
 NAMES = ("a", "b", "c")
@@ -16,59 +18,63 @@ def draw(counts, seed=0, width=24):
     return (3 + centres[labels] + np.random.default_rng(seed).normal(size=(len(labels), width))).astype("f4"), labels
 
 
-def solved(moments):
-    return lda.solve(moments, NAMES, lda.standardisation(moments))
+def sent(features, labels):
+    return Sketch.of(Moments.of(features, labels, NAMES)).pack()
 
 
-def test_the_head_equals_a_fit_on_pooled_data_whatever_the_split_and_a_share_can_be_taken_out():
-    features, labels = draw([200, 200, 200])
-    stranger, total = Moments.of(*draw([50, 50, 0], seed=1), NAMES), Moments.empty(24)
-    total.add(stranger)
-    for rows in np.array_split(np.arange(600)[::-1], 5):
-        total.add(Moments.unpack(Moments.of(features[rows], labels[rows], NAMES).pack(), 24))
-    total.add(stranger, -1)
+def solved(*uploads):
+    total = lda.pool((Sketch.unpack(upload, 24) for upload in uploads), 24)
+    return lda.solve(total, NAMES, lda.standardisation(total))
+
+
+@pytest.mark.parametrize("nodes", [1, 2, 5])
+def test_the_head_equals_a_fit_on_pooled_data_whatever_the_split(nodes):
+    """Each node has the samples for as many directions as there are features, so its statistics lose nothing."""
+    features, labels = draw([700, 700, 700])
+    uploads = [sent(features[rows], labels[rows]) for rows in np.array_split(np.arange(2100)[::-1], nodes)]
 
     standard = (features - features.mean(axis=0)) / np.sqrt(features.var(axis=0) + 0.01 * features.var(axis=0).mean())
     centres = np.array([standard[labels == label].mean(axis=0) for label in range(3)])
-    covariance = np.cov((standard - centres[labels]).T, bias=True) + 0.5 * 24 / 600 * np.eye(24)
-    assert solved(total)[head.WEIGHT] == pytest.approx(0.15 * np.linalg.solve(covariance, centres.T).T, abs=1e-3)
+    covariance = np.cov((standard - centres[labels]).T, bias=True) + 0.5 * 24 / 2100 * np.eye(24)
+    assert solved(*uploads)[head.WEIGHT] == pytest.approx(0.15 * np.linalg.solve(covariance, centres.T).T, abs=1e-3)
 
 
 def test_a_class_a_hundred_times_rarer_is_recalled_as_well_as_the_rest():
     features, labels = draw([500, 500, 500], seed=1)
-    right = head.logits(solved(Moments.of(*draw([2000, 2000, 20]), NAMES)), features).argmax(axis=1) == labels
+    right = head.logits(solved(sent(*draw([2000, 2000, 20]))), features).argmax(axis=1) == labels
     assert min(right[labels == label].mean() for label in range(3)) > 0.88
 
 
 @pytest.mark.parametrize(
-    ("spoil", "words"),
+    ("name", "spoil", "words"),
     [
-        (lambda it: it.sums.__setitem__((0, 0), np.nan), "NaN"),
-        (lambda it: it.counts.__setitem__(0, 10**9), "count"),
-        (lambda it: it.counts.__setitem__(0, -40), "count"),
-        (lambda it: it.sums.__imul__(3), "negative variance"),
-        (lambda it: it.products.__setitem__(1, 1e5), "negative variance"),
-        (lambda it: it.products.__imul__(1e4), "far from the fleet's"),
+        ("means", lambda it: it * np.nan, "NaN"),
+        ("counts", lambda it: it + 10**9, "count"),
+        ("counts", lambda it: -it, "count"),
+        ("groups", lambda it: it + 1, "count"),
+        ("rest", lambda it: -it, "negative variance"),
+        ("directions", lambda it: it[:, 1:], "shape"),
+        ("means", lambda it: it * 1e6, "larger than any node"),
+        ("deviation", lambda it: it * 1e9, "larger than any node"),
     ],
 )
-def test_statistics_that_no_data_could_give_are_refused(spoil, words):
-    fleet, moments = (Moments.unpack(Moments.of(*draw([40, 40], seed), NAMES).pack(), 24) for seed in range(2))
-    lda.verify(moments, 1000, fleet)
-    spoil(moments)
+def test_statistics_that_no_data_could_give_are_refused(name, spoil, words):
+    upload = sent(*draw([40, 40]))
+    statistics_step.verified(Sketch.unpack(upload, 24), 1000)
     with pytest.raises(PeerError, match=words):
-        lda.verify(moments, 1000, fleet)
+        statistics_step.verified(Sketch.unpack(upload | {name: spoil(upload[name])}, 24), 1000)
 
 
 def test_honest_statistics_of_fewer_samples_than_features_are_taken():
     features, labels = draw([32, 32], width=1024)
-    lda.verify(Moments.unpack(Moments.of(features + 100, labels, NAMES).pack(), 1024), 1000, None)
+    assert statistics_step.verified(Sketch.unpack(sent(features + 100, labels), 1024), 1000).classes == ("a", "b")
 
 
 def test_the_heads_gradient_matches_finite_differences(monkeypatch):
     monkeypatch.setattr(head_gradient, "INPUT_DROPOUT", 0)
     monkeypatch.setattr(head_gradient, "HIDDEN_DROPOUT", 0)
     random, (features, labels) = np.random.default_rng(0), draw([20, 20, 20])
-    weights = head_steps.trainable(solved(Moments.of(features, labels, NAMES)), 0)
+    weights = head_step.trainable(solved(sent(features, labels)), 0)
     weights[head.OUT_WEIGHT] = random.normal(0, 0.1, (3, 256))
     importance = random.uniform(1, 2, 60)
 
@@ -93,7 +99,8 @@ def test_drawn_samples_weigh_each_class_by_this_nodes_share_of_it():
 def averaged(model, *updates):
     blobs = {f"n{at}": update for at, (update, _, _) in enumerate(updates)}
     parts = [ClientUpdate(node=f"n{at}", blob=f"n{at}", samples=n, age=age) for at, (_, n, age) in enumerate(updates)]
-    return fedavg.average(model, parts, blobs.__getitem__, lambda part, _: part.samples)
+    mean, refused = fedavg.average(model, parts, blobs.__getitem__, lambda part, _: part.samples, Strategy())
+    return mean.deltas(), refused
 
 
 def test_each_weight_is_averaged_over_the_nodes_that_held_it():

@@ -1,6 +1,7 @@
 """The two wrappers, joined in memory, around a real node."""
 
 import random
+from unittest.mock import patch
 
 import msgpack
 import pytest
@@ -10,7 +11,7 @@ from sunfed.config.radio import Radio, RadioSettings
 from sunfed.protocol import codes, messages
 from sunfed.protocol.events import Connected, Log, Received, Reconfigured, Save, Send, Suspend, Tick
 from sunfed.protocol.history import NODE_ROWS, Contribution, Hour, Inferred, Round, Totals, Turn
-from sunfed.protocol.messages import COORDINATOR, Noted, Offer, Report, Standby
+from sunfed.protocol.messages import COORDINATOR, Hello, Noted, Offer, Report, Standby
 from sunfed.service.status import NodeView
 from sunfed.units import DAY_S, HOUR_S, WH_J
 from sunfed_agent.control.data_cap import UPKEEP_BYTES, wire_bytes
@@ -217,9 +218,9 @@ def report(first=0, rows=(), clock_s=0, **status):
 def test_a_row_that_cannot_be_read_holds_up_no_other(desk):
     huge = WORKED.changed(energy_j=1e308).pack()
     bad = [("Hour", b"\xc1"), ("Round", HOUR.pack()), ("Turn", HOUR.pack()), ("Turn", huge), ("Hour", msgpack.packb(1))]
-    assert desk.handle(report(rows=[(0, *row) for row in [*bad, ("Hour", HOUR.pack())]]), 0) == [
-        Noted(journal=1, next=6)
-    ]
+    assert desk.handle(report(rows=[(0, *row) for row in [*bad, ("Hour", HOUR.pack())]]), 0)[-1] == Noted(
+        journal=1, next=6
+    )
     desk.commit()
     desk.restart()
     assert [row.record for row in desk.store.history(Hour)] == [HOUR]
@@ -236,6 +237,10 @@ def test_a_late_report_does_not_replace_a_newer_status_unless_the_clock_was_set_
     assert reason_after(report(clock_s=4100, reason="set back"), 900) == "set back"
 
 
+def test_an_unknown_node_that_reports_is_asked_once_for_its_offer(desk):
+    assert [desk.handle(report(), now_s).count(Hello()) for now_s in range(3)] == [1, 0, 0]
+
+
 def test_a_revoked_node_is_not_heard(desk):
     desk.handle(Reconfigured(Orders(revoked=("pole",))), 0)
     assert desk.handle(report(rows=[(0, "Hour", HOUR.pack())]), 0) == []
@@ -250,8 +255,8 @@ def test_energy_that_is_told_twice_counts_once(desk):
     )
 
     def total_after(*rows):
-        desk.coordinator.handle = lambda *_: [Log(row) for row in (*rows, closed)]
-        desk.handle(Tick(), 0)
+        with patch.object(desk.coordinator, "handle", lambda *_: [Log(row) for row in (*rows, closed)]):
+            desk.handle(Tick(), 0)
         return Totals.model_validate(desk.store.load(COORDINATOR)["totals"]).learning_energy_j
 
     assert total_after(update) == 900

@@ -8,7 +8,6 @@ import shutil
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
-from sunfed_coordinator.aggregation.head_steps import trainable
 
 from sunfed.config import thresholds
 from sunfed.config.task import ComputeSettings, TaskSettings, WorkerConfig
@@ -22,6 +21,8 @@ from sunfed.protocol.model_card import ModelCard, Size
 from sunfed.storage.blobs import Blobs
 from sunfed.tensors import codec, head
 from sunfed.tensors.moments import Moments
+from sunfed.tensors.sketch import Sketch
+from sunfed_coordinator.aggregation.head_step import trainable
 
 CARD = ModelCard(task="folder", architecture="colour", taps=True, features=3, sizes=(Size(prune=0, macs=1, values=1),))
 BACKBONE = Held(model="a" * 64, blob="b" * 64)
@@ -71,7 +72,18 @@ class Site:
         )
         worked = self.trainer().run(job, None, stop)
         self.stock = worked.stock
-        return worked.update and Moments.unpack(codec.decode(self.blobs.read(worked.update.digest)), 3)
+        return worked.update and self._sums_behind(worked.update)
+
+    def _sums_behind(self, update):
+        """Return the exact sums that stay on the node, having checked that what leaves it is their sketch."""
+        sent, kept = (codec.decode(self.blobs.read(it)) for it in (update.digest, self.stock.books[0].sums))
+        sketch, moments = Sketch.unpack(sent, 3), Moments.unpack(kept, 3)
+        assert "products" not in sent and len(sketch.directions) <= moments.counts.sum() // 16
+        assert (sketch.classes, sketch.counts.tolist()) == (moments.classes, moments.counts.tolist())
+        assert sketch.means == pytest.approx(moments.sums / moments.counts[:, None], rel=1e-5)
+        variance = moments.scatter().diagonal() / max(1, moments.counts.sum())
+        assert sketch.variance() == pytest.approx(variance, rel=0.01, abs=0.01)
+        return moments
 
     def head(self):
         linear = {head.WEIGHT: np.zeros((1, 3), "f4"), head.BIAS: np.zeros(1, "f4")}
@@ -361,3 +373,16 @@ def test_every_kind_of_image_comes_out_as_upright_rgb(tmp_path, mode):
     path = tmp_path / ("it.jpg" if mode == "CMYK" else "it.png")
     Image.new(mode, (6, 4)).save(path, exif=exif)
     assert decode(str(path), 32).shape == (6, 4, 3)
+
+
+@pytest.mark.parametrize("added", [0, 100])
+def test_the_exact_statistics_of_release_0_2_0_become_the_sums_that_stay_on_the_node(site, added):
+    site.add("fox", 100), site.add("deer", 100)
+    site.gather()
+    (uploads,), passes = site.stock.books, site.passes
+    exact = site.blobs.put(site.blobs.read(uploads.sums))
+    site.stock = site.stock.changed(books=(uploads.changed(statistics=exact, sums=None),))
+    site.add("fox", added)
+    moments = site.gather()
+    site.assert_matches_its_files(moments)
+    assert site.passes - passes == moments.counts.sum() - passes

@@ -8,6 +8,7 @@ import csv
 import shutil
 import sys
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -24,12 +25,18 @@ from sunfed.protocol.model_card import TrainConfig
 from sunfed.storage.blobs import Blobs
 from sunfed.storage.state_dir import StateDir
 from sunfed.storage.store import Store
+from sunfed.tensors import head
 from sunfed_agent.node.state import LocalState, NodeState
 from sunfed_agent.power.gauge.persistence import GaugeFile
 from sunfed_coordinator import orders
+from sunfed_coordinator.aggregation.publishing import read
+from sunfed_coordinator.aggregation.steps import aggregate
+from sunfed_coordinator.courses.pretrained import PretrainedCourse
 from sunfed_coordinator.report.overview import sums_by_node
+from sunfed_coordinator.rounds import pending_updates
 from sunfed_coordinator.saved_model import load_adopted, load_state
 from sunfed_coordinator.state.roster import Roster
+from sunfed_coordinator.state.trial import Trial
 from sunfed_emulator import api
 from support.fleet_processes import Processes, needs_mosquitto
 
@@ -204,3 +211,28 @@ def test_a_fleet_in_the_field_is_upgraded_in_the_middle_of_a_round(unpack, monke
         reported = [turn for turn in fleet.history("coordinator", Turn) if (turn.round, turn.samples) == (7, 30)]
     assert numbers == list(range(1, len(numbers) + 1))
     assert [turn.energy_j for turn in reported] == [0.0021824]  # the row that waited in the pole's outbox
+
+
+def test_an_old_score_is_kept_until_nodes_have_measured_again(unpack):
+    folder = unpack("pretrained-0.2.0")
+    score = load_state(folder).progress.adopted.score
+    assert (score.validation, score.interval) == (approx(0.9), None) and score.by_class.keys() == {"0", "1", "2"}
+
+
+def test_old_exact_statistics_give_the_same_head_and_old_counts_decide_on_the_candidate(unpack):
+    folder = unpack("field-0.2.0") / "coordinator" / "state"
+    roster, state, blobs = roster_of(folder), load_state(folder), Blobs(folder / "blobs")
+    course = PretrainedCourse(Trial.model_validate({}), state.created.card, state.progress, roster)
+
+    check = pending_updates.next_job(course, state.round, None, {})[0]
+    assert [it.node for it in (*check.parts, *check.others)] == ["pole", "roof"]
+    result = aggregate(check, blobs)
+    assert not result.refused and not result.progress.candidate
+    assert sum(counts[0] + counts[2] for counts in result.counts["pole"].values()) == 30
+
+    unsolved = replace(course, progress=state.progress.changed(solved=False))
+    result = aggregate(pending_updates.next_job(unsolved, state.round, None, {})[0], blobs)
+    old, new = (read(blobs, it.head.exact) for it in (state.progress, result.progress))
+    assert result.counted == {"pole": ("0", "2"), "roof": ("0", "1", "2")} and not result.faults
+    for name in (head.COUNTS, head.WEIGHT, head.BIAS, head.OUT_WEIGHT):
+        assert new[name] == approx(old[name], abs=0.01)
