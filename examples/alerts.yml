@@ -16,6 +16,13 @@ groups:
         annotations:
           summary: The coordinator's jobs keep failing, or its disk is full. `sunfed status` says why.
 
+      # The coordinator has already waited: an hour, or three days if the weather may be the cause.
+      - alert: LearningStalled
+        expr: sunfed_stalled == 1
+        labels: {severity: critical}
+        annotations:
+          summary: The fleet cannot learn. `sunfed status` says why, and what would help.
+
       # A node that said it would sleep is not silent until it is late in waking.
       - alert: NodeSilent
         expr: sunfed_node_state{state="silent"} == 1
@@ -30,6 +37,19 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The coordinator refuses {{ $labels.node }}. `sunfed status` says why."
+
+      - alert: NodeOutdated
+        expr: sunfed_node_state{state="outdated"} == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} runs a release that is too old to take part. Upgrade sunfed on it."
+
+      - alert: NodeLeftOut
+        expr: sunfed_node_fault and on (instance, node) sunfed_node_left_out == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} is left out as faulty, as {{ $labels.reason }}."
 
       - alert: BatteryLow
         expr: sunfed_node_stored_joules / sunfed_node_capacity_joules < 0.1

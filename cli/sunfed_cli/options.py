@@ -11,3 +11,4 @@ Overrides = Annotated[
 Config = Annotated[Path, typer.Option("--config", metavar="FILE", help="The service's TOML file.")]
 Fleet = Annotated[Path, typer.Option("--fleet", metavar="DIR", help="The folder that `sunfed init` made.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Node = Annotated[str, typer.Argument(metavar="NODE", help="The node's name.")]

@@ -2,26 +2,31 @@
 
 import os
 from collections.abc import Callable
-from contextlib import closing
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from sunfed.config.loader import read_toml
 from sunfed.errors import InputError
 from sunfed.formatting import columns, printable
 from sunfed.protocol.messages import COORDINATOR
 from sunfed.service.status import Overview
-from sunfed.storage.store import FILE_NAME, Store
+from sunfed.storage.store import FILE_NAME
 from sunfed_agent.node import status
-from sunfed_coordinator.report import overview
+from sunfed_coordinator.report import overview, stored_fleet
 from sunfed_coordinator.saved_model import state_folder
 
 INSTALLED = (Path("/var/lib/sunfed-fleet"), Path("/etc/sunfed"))
 AGENT_CONFIG = "agent.toml"
 
 
-def locate(place: Path) -> tuple[Path, str | None]:
-    """Return the state folder, and the node's name if the place is an agent's file or its folder."""
+class Location(NamedTuple):
+    state_dir: Path
+    node: str | None  # its name, if the place is an agent's file or its folder
+    fleet_folder: Path | None
+
+
+def locate(place: Path) -> Location:
     try:
         if (place / "summary.json").is_file() and not (place / FILE_NAME).exists():
             raise InputError(f"{place} has no rounds to show. Its results are in summary.json and report.html there.")
@@ -31,7 +36,8 @@ def locate(place: Path) -> tuple[Path, str | None]:
         (folder / FILE_NAME).exists()  # raises if the folder is closed to this user
     except PermissionError as error:
         raise InputError(f"{error.filename}: {error.strerror}. Run this with sudo.") from error
-    return folder, None if name is None else str(name)
+    fleet_folder = place.parent if place.is_file() else None if place == folder else place
+    return Location(folder, None if name is None else str(name), fleet_folder)
 
 
 def reader(place: Path | None) -> Callable[[], Overview]:
@@ -44,14 +50,13 @@ def reader(place: Path | None) -> Callable[[], Overview]:
     return partial(_look, *locate(place))
 
 
-def _look(folder: Path, name: str | None) -> Overview:
+def _look(folder: Path, name: str | None, fleet_folder: Path | None) -> Overview:
     if not (folder / FILE_NAME).exists():
-        return status.overview(None, folder, name) if name else overview.overview(None, folder)
-    with closing(Store(folder, read_only=True)) as store:
-        owners = store.owners()
-        if not name and COORDINATOR not in owners:  # a node's state_dir
-            name = next(iter(overview.emulated_nodes(store)), None)
-        return status.overview(store, folder, name) if name else overview.overview(store, folder)
+        return status.overview(None, folder, name) if name else overview.never_run()
+    with stored_fleet.opened(folder, fleet_folder) as fleet:
+        if not name and COORDINATOR not in fleet.store.owners():  # a node's state_dir
+            name = next(iter(fleet.emulated_nodes), None)
+        return status.overview(fleet.store, folder, name) if name else overview.overview(fleet)
 
 
 def lines(view: Overview) -> list[str]:

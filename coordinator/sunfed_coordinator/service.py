@@ -123,7 +123,7 @@ def serve(config: Path) -> None:
             raise InputError(coordinator.failure.reason)
         return not coordinator.finished
 
-    with run_lock.announced(folder), serving(settings.page, folder) as address:
+    with run_lock.announced(folder), serving(settings.page, folder, config.parent) as address:
         condition = CoordinatorHealth(release=version("sunfed"), page=address)
         listener = TelemetryReceiver(
             coordinator,

@@ -20,7 +20,7 @@ from sunfed.storage.blobs import write_atomically
 from sunfed.tensors import codec
 from sunfed_coordinator.report import csv_tables
 from sunfed_coordinator.report.outputs import writing_to
-from sunfed_coordinator.report.overview import sums_by_node
+from sunfed_coordinator.report.stored_fleet import StoredFleet
 from sunfed_coordinator.saved_model import load_adopted, load_state
 from sunfed_emulator import summary
 from sunfed_emulator.devices import build_devices
@@ -126,14 +126,13 @@ def _learn(scenario: Scenario, folder: Path, progress: Progress, report: bool) -
         # Idle BLAS threads spin, and the perceptrons' products are too small to share out.
         with closing(fleet.store), one_blas_thread() if scenario.task.name in TABLE_TASKS else nullcontext():
             fleet.run(progress)
-            facts = summarise(fleet)
-            csv_tables.write_tables(fleet.store, folder, sums := sums_by_node(fleet.store))
+            stored = StoredFleet(fleet.store, folder)
+            facts = summarise(fleet, stored)
+            csv_tables.write_tables(stored, folder)
             if report:
                 from sunfed_coordinator.report import page
 
-                page.write_page(
-                    fleet.store, folder / "report.html", summary.describe(facts), summary.caveats(facts), sums
-                )
+                page.write_page(stored, folder / "report.html", summary.describe(facts), summary.caveats(facts))
     if _has_learnt(folder):
         _write_model(folder)
     shutil.rmtree(folder / CACHE, ignore_errors=True)  # only a run under way has a use for it

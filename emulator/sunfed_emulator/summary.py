@@ -6,6 +6,7 @@ from typing import Any
 
 from sunfed import formatting
 from sunfed.units import DAY_S, HOUR_S, WH_J
+from sunfed_coordinator.report import accuracy
 from sunfed_emulator.devices import Device
 from sunfed_emulator.hardware.supply import Supply
 from sunfed_emulator.scenario import Scenario
@@ -59,11 +60,10 @@ def describe(facts: dict[str, Any]) -> dict[str, str]:
     """The headline figures, for the terminal and the report alike."""
     if facts["task"] == "none":
         return _describe_energy(facts)
-    accuracy = facts["accuracy"]
     return {
         "Method": f"{facts['method']} on {facts['task']}, {facts['nodes']} nodes",
         "Rounds": f"{facts['rounds']} in {facts['days']:.3g} days",
-        "Accuracy": "not measured" if accuracy is None else f"{accuracy:.1%}",
+        **accuracy.headlines(facts),
         "Participation": f"{facts['participation_ratio']:.1%}",
         "Blackout": f"{facts['blackout_ratio']:.1%} of node time",
         "Asleep": f"{facts['hours_slept']:,.0f} node hours",

@@ -1,5 +1,7 @@
 """Fills a coordinator's store by sending reports to the real `TelemetryReceiver`, and runs the command on it."""
 
+import csv
+import json
 import sys
 import time
 
@@ -10,14 +12,20 @@ from sunfed.protocol.events import Log, Received, Save, Send, Tick
 from sunfed.protocol.history import Hour, Round, Score, Totals, Turn
 from sunfed.protocol.messages import COORDINATOR, Report, Status
 from sunfed.protocol.model_card import TrainConfig
+from sunfed.records import Blob
+from sunfed.service import run_lock
 from sunfed.storage.store import Store
 from sunfed.units import HOUR_S, WH_J
 from sunfed_cli.main import main
 from sunfed_coordinator.rounds.machine import Coordinator
 from sunfed_coordinator.rounds.telemetry import TelemetryReceiver
+from sunfed_coordinator.state.fleet import FleetState, Member, NodeStatistics, SiteCounts
 from sunfed_coordinator.state.node_reports import CoordinatorHealth
+from sunfed_coordinator.state.progress import GlobalState, ModelRecord
 from sunfed_coordinator.state.trial import Trial
+from sunfed_coordinator.state.versions import Version
 
+MODEL = "1" * 64
 CHROMIUM_FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
 CHROMIUM_FLAGS += ["--disable-component-update", "--disable-sync"]
 NASTY = [
@@ -99,6 +107,21 @@ class Desk:
         for record in (row, totals):
             self.store.log(COORDINATOR, at_s, record)
 
+    def adopt(self, *classes):
+        """A head that has learnt these classes."""
+        blob = Blob(digest="0" * 64, size_bytes=1)
+        head = Version(model=MODEL, whole=blob, exact=blob.digest, classes=classes)
+        progress = GlobalState(stage="rest", trained=head, adopted=ModelRecord(weights=head, backbone=head, round=1))
+        self.store.save(COORDINATOR, "state", FleetState(progress=progress))
+
+    def site(self, node, classes, counts=None, holding=None, **member):
+        """`counts` has each class's validation samples and hits, then the same for test."""
+        holding = {"classes": tuple(classes), "counted": tuple(classes)} | (holding or {})
+        self.store.save(COORDINATOR, f"member/{node}", Member(**{"samples": 100} | member))
+        self.store.save(COORDINATOR, f"holding/{node}", NodeStatistics(**holding))
+        if counts:
+            self.store.save(COORDINATOR, f"counts/{node}", SiteCounts(model=MODEL, at_s=0, by_class=counts))
+
     def commit(self):
         self.store.save("@clock", "mark", self.clock.mark())
         self.store.commit()
@@ -110,3 +133,16 @@ def sunfed(capsys, *arguments):
         patch.setattr(sys, "argv", ["sunfed", *map(str, arguments)])
         main()
     return exit_.value.code, "".join(capsys.readouterr())
+
+
+def look(capsys, desk):
+    """The exit status, text and JSON of `sunfed status` while the coordinator runs."""
+    desk.commit()
+    with run_lock.announced(desk.state):
+        code, text = sunfed(capsys, "status", "--fleet", desk.folder)
+        return code, text, json.loads(sunfed(capsys, "status", "--fleet", desk.folder, "--json")[1])
+
+
+def read_csv(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))

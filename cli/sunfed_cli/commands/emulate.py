@@ -70,6 +70,7 @@ def _progress_bar() -> Iterator[Callable[..., None]]:
 
 def _print_results(facts: dict[str, Any], folder: Path) -> None:
     from sunfed.formatting import columns, printable
+    from sunfed_coordinator.report import findings
     from sunfed_emulator import summary
 
     if facts["task"] != "none" and len(facts["by_node"]) <= 12:
@@ -80,4 +81,8 @@ def _print_results(facts: dict[str, Any], folder: Path) -> None:
             nodes.append((name, worked, sat_out, kinds, next(iter(configs), "")))
         print(*columns(nodes), "", sep="\n")
     print(*columns([*summary.describe(facts).items(), ("Took", f"{facts['wall_s']:.1f} s")]), "", sep="\n")
-    print(*map(printable, summary.caveats(facts)), f"Report: {folder / 'report.html'}", sep="\n")
+    notes = summary.caveats(facts)
+    if facts["task"] != "none":
+        problems = [f"PROBLEM  {text}." for text in findings.problems(facts)]
+        notes = [*problems, *(f"{text}." for text in findings.notes(facts)), *notes]
+    print(*map(printable, notes), f"Report: {folder / 'report.html'}", sep="\n")

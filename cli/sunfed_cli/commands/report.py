@@ -14,19 +14,18 @@ def command(
 ) -> None:
     """Write report.html and the CSV tables. A coordinator may go on running meanwhile."""
     import json
-    from contextlib import closing
 
     from sunfed.errors import InputError
     from sunfed.protocol.messages import COORDINATOR
-    from sunfed.storage.store import FILE_NAME, Store
+    from sunfed.storage.store import FILE_NAME
     from sunfed_cli.status_view import locate
-    from sunfed_coordinator.report import csv_tables, outputs, overview, page
+    from sunfed_coordinator.report import csv_tables, outputs, page, stored_fleet
 
-    folder, _ = locate(run)
+    folder, _, fleet_folder = locate(run)
     if not (folder / FILE_NAME).exists():
         raise InputError(f"{run} has no history yet. Start its coordinator first.")
-    with closing(Store(folder, read_only=True)) as store:
-        if COORDINATOR not in store.owners():
+    with stored_fleet.opened(folder, fleet_folder) as fleet:
+        if COORDINATOR not in fleet.store.owners():
             raise InputError(f"{run} holds no rounds. Give a coordinator's folder or an emulated run's.")
         headlines, caveats = {}, []
         if (summary_path := folder / "summary.json").exists():
@@ -37,12 +36,12 @@ def command(
                 headlines, caveats = summary.describe(facts), summary.caveats(facts)
             except (ValueError, KeyError, TypeError) as error:
                 raise InputError(f"{summary_path} is not a run's summary: {error!r}. Move it away.") from error
-        elif overview.emulated_nodes(store):
+        elif fleet.emulated_nodes:
             caveats = ["This run is unfinished. Its joules are emulated, under the settings in settings.toml."]
-        out = out or (folder if overview.emulated_nodes(store) else Path("report"))
+        out = out or (folder if fleet.emulated_nodes else Path("report"))
         with outputs.writing_to(out):
             outputs.require_ours(out, outputs.REPORT_FILES)
             out.mkdir(parents=True, exist_ok=True)
-            csv_tables.write_tables(store, out, sums := overview.sums_by_node(store))
-            page.write_page(store, out / "report.html", headlines, caveats, sums, folder)
+            csv_tables.write_tables(fleet, out)
+            page.write_page(fleet, out / "report.html", headlines, caveats)
     print(f"Report: {out / 'report.html'}")

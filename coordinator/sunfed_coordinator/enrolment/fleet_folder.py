@@ -1,4 +1,4 @@
-"""A fleet's folder, and the three things done to it: making it, admitting a node and revoking one."""
+"""A fleet's folder, and what is done to it: making it, and admitting, retiring or revoking a node."""
 
 import difflib
 import shutil
@@ -18,7 +18,7 @@ from sunfed.protocol.messages import COORDINATOR
 from sunfed.records import Name
 from sunfed.storage.blobs import write_atomically
 from sunfed_coordinator import orders
-from sunfed_coordinator.enrolment import broker
+from sunfed_coordinator.enrolment import broker, enrolled
 from sunfed_coordinator.enrolment.authority import Authority
 from sunfed_coordinator.enrolment.roll import Member, Roll, check_host
 from sunfed_coordinator.settings import CoordinatorSettings
@@ -75,14 +75,14 @@ class Fleet:
             authority.introduce(self.folder)
             write_atomically(self.config, tomli_w.dumps(table).encode())
             broker.set_up(self.broker, authority, roll)
-            roll.write(self._roll)
+            self._save(roll)
 
     def update(self, host: str | None, port: int | None) -> None:
         """Write the broker's files again. Its certificate keeps the earlier hosts, which enrolled nodes still dial."""
         with self._changing() as (authority, roll):
             hosts = dict.fromkeys([check_host(host), *roll.hosts] if host is not None else roll.hosts)
             roll = roll.changed(hosts=tuple(hosts), port=port or roll.port)
-            roll.write(self._roll)
+            self._save(roll)
             broker.set_up(self.broker, authority, roll)
 
     def enroll(
@@ -111,25 +111,42 @@ class Fleet:
             text = tomli_w.dumps(table) + ("" if "power" in table else _NO_POWER)
             write_atomically(draft / keys.AGENT_FILE, text.encode())
             # The roll comes first, so that no certificate is handed out that could not be revoked.
-            roll.with_member(name, Member(serial=f"{serial:x}", key=keys.fingerprint(public_key))).write(self._roll)
+            self._save(roll.with_member(name, Member(serial=f"{serial:x}", key=keys.fingerprint(public_key))))
             draft.rename(folder)
         return folder
 
     def revoke(self, name: str) -> bool:
-        """Return whether a broker on this host was told. It may be repeated."""
+        """Take a node's access away, and its share out of the model. Return what `deny` does."""
+        reloaded = self.deny(name)
+        orders.revoke(self.state_dir(), name)
+        return reloaded
+
+    def retire(self, name: str) -> bool:
+        """Take a node's access away, and keep what it has taught. Return what `deny` does."""
+        reloaded = self.deny(name)
+        orders.retire(self.state_dir(), name)
+        return reloaded
+
+    def deny(self, name: str) -> bool:
+        """Close the broker to a node, and return whether one on this host was told. It may be repeated."""
         with self._changing() as (authority, roll):
             if name not in roll.nodes:
                 near = difflib.get_close_matches(name, roll.nodes, n=1)
                 remedy = f"Did you mean {near[0]}?" if near else f"The nodes are listed in {self._roll}."
                 raise InputError(f"{name!r} is not a node of {self.folder}. {remedy}")
             roll = roll.with_member(name, roll.nodes[name].changed(revoked=True))
-            roll.write(self._roll)
+            self._save(roll)
             broker.write_rules(self.broker, authority, roll)
-            reloaded = broker.reload(self.broker)
-            # Only this key is read, so that a mistake elsewhere in the file cannot hold a revocation up.
-            state = {key: value for key, value in read_toml(self.config).items() if key == "state_dir"}
-            orders.revoke(Path(validate(CoordinatorSettings, state, self.config).state_dir), name)
-        return reloaded
+            return broker.reload(self.broker)
+
+    def state_dir(self) -> Path:
+        # Only this key is read, so that a mistake elsewhere in the file cannot hold a revocation up.
+        state = {key: value for key, value in read_toml(self.config).items() if key == "state_dir"}
+        return Path(validate(CoordinatorSettings, state, self.config).state_dir)
+
+    def _save(self, roll: Roll) -> None:
+        roll.write(self._roll)
+        enrolled.write(self.folder, (name for name, member in roll.nodes.items() if not member.revoked))
 
     def _node_settings(self, name: str, roll: Roll) -> Table:
         shared = {key: value for key, value in read_toml(self.config).items() if key in ("method", "seed", "task")}

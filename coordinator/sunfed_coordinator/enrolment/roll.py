@@ -45,7 +45,11 @@ class Roll(Record):
         for other, member in self.nodes.items():
             # A revoked name stays closed: topic rules go by name, and the old board may still be connected.
             if other.lower() == name.lower():  # as folders, they would be one on macOS and Windows
-                state = "was revoked, and a name is never used again" if member.revoked else "is enrolled already"
+                state = (
+                    "was revoked or retired, and a name is never used again"
+                    if member.revoked
+                    else "is enrolled already"
+                )
                 raise InputError(f"{other} {state}. Choose another name, such as {name[:62]}-b.")
             if member.key == key:
                 raise InputError(

@@ -1,75 +1,100 @@
 """A store's history as CSV."""
 
 import csv
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, TextIO
 
 from sunfed import formatting
-from sunfed.protocol.history import Hour, Inferred, Round, Slept, Totals, Turn
-from sunfed.protocol.messages import COORDINATOR
+from sunfed.protocol.history import Hour, Inferred, Round, Score, Slept, Totals, Turn
 from sunfed.protocol.model_card import TrainConfig
 from sunfed.records import Keyed
-from sunfed.storage.store import Store
-from sunfed_coordinator.report.overview import sums_by_node, timeline_of
+from sunfed_coordinator.report.accuracy import Figure
+from sunfed_coordinator.report.stored_fleet import StoredFleet
 from sunfed_coordinator.state.node_reports import NodeTotals
 
 Rows = Iterator[dict[str, Any]]
 
+_NO_SCORE = Score(validation=None, test=None, by_class={})
 
-def _dater(store: Store) -> Callable[[float], dict[str, Any]]:
-    timeline = timeline_of(store)
+
+def _dater(fleet: StoredFleet) -> Callable[[float], dict[str, Any]]:
+    timeline = fleet.timeline
     column = "day" if timeline.to_wall_s is None else "time"
     return lambda at_s: {column: timeline.stamp(at_s)}
 
 
-def _rounds(store: Store) -> Rows:
-    when = _dater(store)
-    totals = (row.record for row in store.history(Totals))
-    for (_, at_s, r), total in zip_longest(store.history(Round), totals):
-        scores = {"validation": r.score and r.score.validation, "nodes_test": r.score and r.score.test}
-        counts = {"adopted": r.adopted, "offers": r.offers, "invited": r.invited, "updates": r.updates}
-        spent = dict(total) if total else dict.fromkeys(Totals.model_fields)
-        head = {"round": r.number, **when(at_s), "work": r.work, "accuracy": r.accuracy}
-        yield head | scores | counts | spent | {"note": r.note}
+def _rounds(fleet: StoredFleet) -> Rows:
+    when = _dater(fleet)
+    totals = (row.record for row in fleet.store.history(Totals))
+    for (_, at_s, round_), total in zip_longest(fleet.store.history(Round), totals):
+        score = round_.score or _NO_SCORE
+        low, high = score.interval or (None, None)
+        yield {
+            "round": round_.number,
+            **when(at_s),
+            "work": round_.work,
+            "accuracy": round_.accuracy,
+            "validation": score.validation,
+            "nodes_test": score.test,
+            "adopted": round_.adopted,
+            "offers": round_.offers,
+            "invited": round_.invited,
+            "updates": round_.updates,
+            **(vars(total) if total else dict.fromkeys(Totals.model_fields)),
+            "note": round_.note,
+            "validation_low": low,
+            "validation_high": high,
+            "validation_samples": score.samples if score.interval else None,
+        }
 
 
-def _turns(store: Store) -> Rows:
-    when, no_config = _dater(store), dict.fromkeys(TrainConfig.model_fields)
-    for node, at_s, turn in store.history(Turn):
+def _turns(fleet: StoredFleet) -> Rows:
+    when, no_config = _dater(fleet), dict.fromkeys(TrainConfig.model_fields)
+    for node, at_s, turn in fleet.store.history(Turn):
         fields = dict(vars(turn))
         config, reason = fields.pop("config"), fields.pop("reason")
         yield {"node": node, **when(at_s), **fields, **(vars(config) if config else no_config), "reason": reason}
 
 
-def _of_nodes(kind: type[Keyed]) -> Callable[[Store], Rows]:
-    def rows(store: Store) -> Rows:
-        when = _dater(store)
-        return ({"node": node, **when(at_s), **vars(record)} for node, at_s, record in store.history(kind))
+def _of_nodes(kind: type[Keyed]) -> Callable[[StoredFleet], Rows]:
+    def rows(fleet: StoredFleet) -> Rows:
+        when = _dater(fleet)
+        return ({"node": node, **when(at_s), **vars(record)} for node, at_s, record in fleet.store.history(kind))
 
     return rows
 
 
-def _nodes(store: Store, by_node: Mapping[str, NodeTotals] | None = None) -> Rows:
-    for node, sums in sorted((by_node or sums_by_node(store)).items()):
-        yield {"node": node, "learning_j": sums.learning_j, **sums.model_dump(exclude={"turns_j", "updates_j"})}
+def _nodes(fleet: StoredFleet) -> Rows:
+    measured = fleet.accuracy
+    for node in sorted({*fleet.totals_by_node, *measured.by_site, *measured.unmeasured_sites, *fleet.faults}):
+        totals = fleet.totals_by_node.get(node, NodeTotals())
+        yield {
+            "node": node,
+            "learning_j": totals.learning_j,
+            **totals.model_dump(exclude={"turns_j", "updates_j"}),
+            **measured.by_site.get(node, Figure()).flat("validation"),
+            "fault": fleet.faults.get(node, ""),
+            "left_out": node in fleet.faults and fleet.roster.is_left_out(node),
+        }
 
 
-def _classes(store: Store) -> Rows:
-    for name, (test, validation) in by_class(store).items():
-        yield {"class": name, "accuracy": test, "validation": validation}
+def _classes(fleet: StoredFleet) -> Rows:
+    measured = fleet.accuracy
+    gaps = dict.fromkeys(measured.unmeasured_classes, "unmeasured") | dict.fromkeys(
+        measured.unlearnt_classes, "unlearnt"
+    )
+    for name in sorted({*measured.test_by_class, *measured.by_class}):
+        yield {
+            "class": name,
+            "accuracy": measured.test_by_class.get(name),
+            **measured.by_class.get(name, Figure()).flat("validation"),
+            "note": gaps.get(name, ""),
+        }
 
 
-def by_class(store: Store) -> dict[str, tuple[float | None, float | None]]:
-    """The adopted model's accuracy for each class, on the coordinator's test data and on validation data."""
-    state = store.load(COORDINATOR, "state").get("state", {})
-    test = (state.get("evaluated") or {}).get("by_class", {})
-    validation = (((state.get("progress") or {}).get("adopted") or {}).get("score") or {}).get("by_class", {})
-    return {name: (test.get(name), validation.get(name)) for name in sorted({*test, *validation})}
-
-
-TABLES: dict[str, Callable[[Store], Rows]] = {
+TABLES: dict[str, Callable[[StoredFleet], Rows]] = {
     "rounds.csv": _rounds,
     "nodes.csv": _nodes,
     "classes.csv": _classes,
@@ -80,10 +105,9 @@ TABLES: dict[str, Callable[[Store], Rows]] = {
 }
 
 
-def write_tables(store: Store, folder: Path, by_node: Mapping[str, NodeTotals]) -> None:
-    """`by_node` is `sums_by_node`, which takes long enough to be shared with the page."""
+def write_tables(fleet: StoredFleet, folder: Path) -> None:
     for name, rows in TABLES.items():
-        write_csv(folder / name, _nodes(store, by_node) if rows is _nodes else rows(store))
+        write_csv(folder / name, rows(fleet))
 
 
 def write_csv(path: Path, rows: Iterable[dict[str, Any]]) -> None:

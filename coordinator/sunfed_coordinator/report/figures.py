@@ -10,7 +10,7 @@ from sunfed.formatting import energy_unit, printable
 from sunfed.service.status import Timeline
 from sunfed.storage.store import Row
 from sunfed.units import DAY_S, WH_J
-from sunfed_coordinator.report.overview import accuracies
+from sunfed_coordinator.report import accuracy
 from sunfed_coordinator.state.node_reports import NodeTotals
 
 Figure = dict[str, Any]
@@ -18,7 +18,7 @@ Figure = dict[str, Any]
 BLUE, ORANGE, GREEN, GREY, PURPLE = "#0072b2", "#d55e00", "#009e73", "#767676", "#a4508b"
 AMBER, SKY, BLACK = "#e69f00", "#56b4e9", "#000000"
 PALETTE = (BLUE, ORANGE, GREEN, PURPLE, AMBER, SKY, BLACK, GREY)
-YELLOW, PALE = "rgba(240,190,30,.4)", "#c9ced6"
+YELLOW, PALE, PALE_ORANGE = "rgba(240,190,30,.4)", "#c9ced6", "rgba(213,94,0,.15)"
 MAX_LABELS = 30
 MAX_LABEL_CHARS = 18
 
@@ -56,10 +56,19 @@ def _short(value: float | None, divisor: float = 1.0) -> float | None:
 
 
 def _accuracy(rounds: Sequence[Row], x: Sequence[Any], x_title: str) -> Figure:
-    scores = [accuracies(row.record) for row in rounds]
+    records = [row.record for row in rounds]
+    scores = [record["score"] or {} for record in records]
+    tests = [
+        score.get("test") if record["accuracy"] is None else record["accuracy"]
+        for record, score in zip(records, scores, strict=True)
+    ]
+    lows, highs = ([_short((score.get("interval") or (None, None))[end]) for score in scores] for end in (0, 1))
+    edge = {"x": x, "mode": "lines", "line": {"width": 0}, "showlegend": False, "hoverinfo": "skip"}
     data = [
-        _line("Test", x, [_short(test) for test, _ in scores], BLUE),
-        _line("Validation", x, [_short(validation) for _, validation in scores], ORANGE, dash="dot"),
+        edge | {"y": lows},
+        edge | {"y": highs, "fill": "tonexty", "fillcolor": PALE_ORANGE},
+        _line("Test", x, [_short(test) for test in tests], BLUE),
+        _line("Validation", x, [_short(score.get("validation")) for score in scores], ORANGE, dash="dot"),
     ]
     return plot(data, x_title, "Accuracy", tickformat=".0%", hoverformat=".1%", range=[0, 1.02])
 
@@ -92,16 +101,43 @@ def _bars(name: str, y: Sequence[float | None], color: str) -> Figure:
     return {"name": name, "type": "bar", "y": y, "marker": {"color": color}}
 
 
-def accuracy_by_class(by_class: Mapping[str, tuple[float | None, float | None]]) -> Figure:
-    names, cut = list(by_class), len(by_class) > MAX_LABELS
-    if cut:
-        names = sorted(names, key=lambda name: min(x for x in by_class[name] if x is not None))[:MAX_LABELS]
+def accuracy_by_class(measured: accuracy.Accuracy) -> Figure:
+    return _accuracy_bars(measured.by_class, measured.test_by_class, "Class", "classes")
+
+
+def accuracy_by_site(measured: accuracy.Accuracy) -> Figure:
+    unmeasured = dict.fromkeys(measured.unmeasured_sites, accuracy.Figure())
+    return _accuracy_bars({**measured.by_site, **unmeasured}, {}, "Site", "sites")
+
+
+def _accuracy_bars(
+    validation: Mapping[str, accuracy.Figure], test: Mapping[str, float], title: str, plural: str
+) -> Figure:
+    """What is unmeasured keeps its place on the axis, without a bar."""
+    figures = {name: validation.get(name, accuracy.Figure()) for name in sorted({*validation, *test})}
+    names = list(figures)
+    if len(names) > MAX_LABELS:
+        names.sort(key=lambda name: min(test.get(name, math.inf), _or_last(figures[name].value)))
+        names, title = names[:MAX_LABELS], f"The weakest {MAX_LABELS} of {len(names):,} {plural}"
+    shown = [figures[name] for name in names]
+    above = [_distance(it.high, it.value) for it in shown]
+    below = [_distance(it.value, it.low) for it in shown]
+    whiskers = {"array": above, "arrayminus": below, "color": BLACK, "thickness": 1, "width": 2}
     data = [
-        _bars("Test", [_short(by_class[name][0]) for name in names], BLUE),
-        _bars("Validation", [_short(by_class[name][1]) for name in names], ORANGE),
+        _bars("Test", [_short(test.get(name)) for name in names], BLUE),
+        _bars("Validation", [_short(it.value) for it in shown], ORANGE) | {"error_y": whiskers},
     ]
-    title = f"The weakest {MAX_LABELS} of {len(by_class):,} classes" if cut else "Class"
-    return _name_axis(plot(data, title, "Accuracy", tickformat=".0%", range=[0, 1.02]), names)
+    figure = _name_axis(plot(data, title, "Accuracy", tickformat=".0%", range=[0, 1.02]), names)
+    figure["layout"]["xaxis"]["range"] = [-0.5, len(names) - 0.5]
+    return figure
+
+
+def _or_last(value: float | None) -> float:
+    return math.inf if value is None else value
+
+
+def _distance(upper: float | None, lower: float | None) -> float | None:
+    return None if upper is None or lower is None else _short(upper - lower)
 
 
 def nodes_by_round(rounds: Sequence[Row]) -> Figure:

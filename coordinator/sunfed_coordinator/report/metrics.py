@@ -17,11 +17,35 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 FLEET = {
     "rounds_total": ("rounds", "Rounds that have closed."),
     "round_age_seconds": ("round_ago_s", "Time since the last round closed."),
-    "test_accuracy_ratio": ("accuracy", "Of the adopted model, on test data."),
-    "validation_accuracy_ratio": ("validation", "Of the adopted model, on nodes' validation data."),
+    "test_accuracy_ratio": (
+        "accuracy",
+        "Over the coordinator's test samples, or else balanced over the nodes' classes.",
+    ),
+    "test_accuracy_low_ratio": ("accuracy_low", "The low end of its 95% interval, if nodes measured it."),
+    "test_accuracy_high_ratio": ("accuracy_high", "The high end of its 95% interval, if nodes measured it."),
+    "test_samples": ("accuracy_samples", "Independent samples behind it, if nodes measured it."),
+    "validation_accuracy_ratio": (
+        "validation",
+        "Of the adopted model on nodes' validation data, balanced over classes.",
+    ),
+    "validation_accuracy_low_ratio": ("validation_low", "The low end of its 95% interval."),
+    "validation_accuracy_high_ratio": ("validation_high", "The high end of its 95% interval."),
+    "validation_samples": ("validation_samples", "Independent samples behind it."),
     "learning_joules_total": ("learning_energy_j", "Spent by the fleet on learning, up to the last round."),
     "received_bytes_total": ("bytes_up", "From nodes, up to the last round."),
     "sent_bytes_total": ("bytes_down", "To nodes, up to the last round."),
+}
+GAPS = {
+    "unlearnt_classes": "Known classes that the adopted model has not learnt.",
+    "unmeasured_classes": "Learnt classes on which the adopted model has not been measured.",
+    "unmeasured_sites": "Nodes at which the adopted model has not been measured.",
+}
+# These are given for each class and for each node.
+FIGURE = {
+    "validation_accuracy_ratio": ("value", "Of the adopted model."),
+    "validation_accuracy_low_ratio": ("low", "The low end of its 95% interval."),
+    "validation_accuracy_high_ratio": ("high", "The high end of its 95% interval."),
+    "validation_samples": ("samples", "Independent samples behind it."),
 }
 NODE = {
     "report_age_seconds": ("heard_ago_s", "Time since the node's last report."),
@@ -58,6 +82,7 @@ class _Snapshot(Collector):
         yield _family("nodes", "Nodes in each state.", ["state"], counts)
         for name, (key, text) in FLEET.items():
             yield _family(name, text, [], {(): facts[key]})
+        yield from _findings(facts)
         states = {(node.name, node.state): 1 for node in nodes}
         yield _family("node_state", "1 for the state that the node is in.", ["node", "state"], states)
         heard = [node for node in nodes if node.release is not None]
@@ -67,6 +92,19 @@ class _Snapshot(Collector):
             for name, (key, text) in metrics.items():
                 values = {(node,): getattr(source, key) for node, source in sources.items()}
                 yield _family(f"node_{name}", text, ["node"], values)
+
+
+def _findings(facts: Mapping[str, Any]) -> Iterator[Metric]:
+    yield _family("stalled", "1 if learning cannot move on. `sunfed status` says why.", [], {(): bool(facts["stall"])})
+    for key, text in GAPS.items():
+        yield _family(key, text, [], {(): len(facts[key])})
+    for label, figures in (("class", facts["validation_by_class"]), ("node", facts["validation_by_site"])):
+        for name, (key, text) in FIGURE.items():
+            yield _family(f"{label}_{name}", text, [label], {(it,): figure[key] for it, figure in figures.items()})
+    faults = {(node, fault["reason"]): 1 for node, fault in facts["faults"].items()}
+    yield _family("node_fault", "1 for a node whose data seems faulty, with the reason.", ["node", "reason"], faults)
+    left_out = {(node,): fault["left_out"] for node, fault in facts["faults"].items()}
+    yield _family("node_left_out", "1 if a faulty node's data is left out of the model.", ["node"], left_out)
 
 
 def _family(name: str, text: str, labels: list[str], values: Mapping[Any, float | None]) -> Metric:

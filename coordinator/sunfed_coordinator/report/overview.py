@@ -2,168 +2,139 @@
 
 import time
 from collections import Counter
-from pathlib import Path
-from typing import Any
 
 from sunfed import formatting
 from sunfed.config import thresholds
-from sunfed.protocol.history import Contribution, Hour, Round, Slept, Totals, Turn
-from sunfed.protocol.messages import COORDINATOR
-from sunfed.records import Keyed
+from sunfed.formatting import some
+from sunfed.protocol.history import Hour, Round, Slept, Totals
 from sunfed.service import run_lock
-from sunfed.service.status import NodeView, Overview, Timeline, last_mark, some
-from sunfed.storage.store import Row, Store
+from sunfed.service.status import NodeView, Overview, Timeline, last_mark
 from sunfed.units import HOUR_S
-from sunfed_coordinator import orders
-from sunfed_coordinator.state.node_reports import CONDITION, CoordinatorHealth, NodeReport, NodeTotals
+from sunfed_coordinator.report import accuracy, findings
+from sunfed_coordinator.report.accuracy import Accuracy
+from sunfed_coordinator.report.stored_fleet import StoredFleet
+from sunfed_coordinator.state.node_reports import CoordinatorHealth
 
 OFF_S = 3 * HOUR_S  # an emulated node that is neither asleep nor logging its hours has run out
 
 
-def emulated_nodes(store: Store) -> list[str]:
-    """An emulated run keeps its nodes' own state beside the coordinator's."""
-    return [owner for owner in store.owners() if not owner.startswith("@")]
+def never_run() -> Overview:
+    view = Overview("coordinator", Timeline(time.time(), 0.0), False, [], headlines={"Coordinator": "not running"})
+    view.problems.append("The coordinator has never run. Start it with `sunfed coordinator`")
+    return view
 
 
-def timeline_of(store: Store) -> Timeline:
-    if not emulated_nodes(store):
-        return Timeline.of(store) or Timeline(time.time(), 0.0)
-    return Timeline(max((row.at_s for kind in (Hour, Turn, Round) for row in store.newest(kind, None, 1)), default=0))
-
-
-def overview(store: Store | None, folder: Path) -> Overview:
-    """`store` is None if the coordinator has never run."""
-    if store is None:
-        view = Overview("coordinator", Timeline(time.time(), 0.0), False, [], headlines={"Coordinator": "not running"})
-        view.problems.append("The coordinator has never run. Start it with `sunfed coordinator`")
-        return view
-    names = emulated_nodes(store)
-    view = _of_run(store, names) if names else _of_coordinator(store, folder)
-    _add_learning(view, store)
-    classes = {name for holding in _rows(store, "holding/").values() for name in holding["classes"]}
+def overview(fleet: StoredFleet) -> Overview:
+    view = _of_run(fleet) if fleet.emulated_nodes else _of_coordinator(fleet)
+    for node in view.nodes:
+        if node.name in fleet.faults:
+            node.fault, node.left_out = fleet.faults[node.name], fleet.roster.is_left_out(node.name)
+    _add_site_accuracies(view, fleet.accuracy)
+    view.judge_nodes()
+    if fleet.emulated_nodes:  # its batteries and links are past, so there is nothing to do about them
+        view.problems, view.notes = [], view.problems + view.notes
+    view.facts |= findings.facts(fleet)
+    view.problems += findings.problems(view.facts)
+    view.notes[:0] = findings.notes(view.facts)
+    _add_learning(view, fleet)
+    classes = {name for holding in fleet.roster.holdings.values() for name in holding.classes}
     view.notes += thresholds.lookalikes(classes)[:10]
     return view
 
 
-def sums_by_node(store: Store) -> dict[str, NodeTotals]:
-    """A coordinator keeps these. An emulated run has all its history, so they are added up."""
-    if not (names := emulated_nodes(store)):
-        return {name: NodeReport.model_validate(heard).sums for name, heard in _rows(store, "heard/").items()}
-    sums = dict.fromkeys(names, NodeTotals())
-    for kind in (Contribution, Turn, Slept):
-        for owner, _, row in store.newest(kind):
-            if not row.get("unasked"):
-                name = row.get("node", owner)
-                sums[name] = sums.get(name, NodeTotals()).after(kind.model_validate(row))
-    return sums
-
-
-def sums_of(store: Store, name: str) -> NodeTotals:
-    """One node's, on a coordinator."""
-    return NodeReport.model_validate(_rows(store, f"heard/{name}").get("", {})).sums
-
-
-def _of_run(store: Store, names: list[str]) -> Overview:
-    timeline, nodes = timeline_of(store), []
-    for name in names:
+def _of_run(fleet: StoredFleet) -> Overview:
+    timeline, nodes = fleet.timeline, []
+    for name in fleet.emulated_nodes:
         node = NodeView(name, "unheard")
-        if last := _last(store, Hour, name):
+        if last := fleet.last(Hour, name):
             hour, node.heard_ago_s = last.record, timeline.now_s - last.at_s
-            node.note_battery(hour["stored_j"], hour["capacity_j"], hour["threshold_j"], hour["load_w"])
+            node.note_battery(hour.stored_j, hour.capacity_j, hour.threshold_j, hour.load_w)
             node.state = "awake" if node.heard_ago_s < OFF_S else "silent"
-        if (nap := _last(store, Slept, name)) and (left_s := nap.at_s + nap.record["duration_s"] - timeline.now_s) > 0:
+        if (nap := fleet.last(Slept, name)) and (left_s := nap.at_s + nap.record.duration_s - timeline.now_s) > 0:
             node.state, node.wakes_in_s = "asleep", left_s
-        node.note_last_turn(store)
+        node.note_last_turn(fleet.store)
         nodes.append(node)
-    view = Overview("run", timeline, False, nodes, headlines={"Emulated run": f"at {timeline.words(timeline.now_s)}"})
-    view.judge_nodes()
-    view.problems, view.notes = [], view.problems + view.notes  # it is over, so there is nothing to act on
-    return view
+    return Overview("run", timeline, False, nodes, headlines={"Emulated run": f"at {timeline.words(timeline.now_s)}"})
 
 
-def _of_coordinator(store: Store, folder: Path) -> Overview:
-    timeline, standing = timeline_of(store), orders.read(folder)
-    condition = CoordinatorHealth.model_validate(store.load(COORDINATOR, CONDITION).get(CONDITION, {}))
-    heard = {name: NodeReport.model_validate(row) for name, row in _rows(store, "heard/").items()}
-    rejected, running = _rows(store, "stranger/"), run_lock.is_running(folder)
+def _of_coordinator(fleet: StoredFleet) -> Overview:
+    timeline, health, reports = fleet.timeline, fleet.health, fleet.reports
+    running, mode = run_lock.is_running(fleet.folder), fleet.orders.mode
     # A coordinator that is down hears nobody, so its nodes are shown as it last knew them.
-    seen_s = mark.now_s if not running and (mark := last_mark(store)) else timeline.now_s
-    nodes = []
-    for name in sorted({*heard, *rejected, *_rows(store, "member/"), *standing.revoked}):
-        node = NodeView(name, "unheard")
-        if (latest := heard.get(name)) and latest.status:
-            node = NodeView.of(name, latest.status, seen_s - latest.at_s)
-            node.note_last_turn(store)
-        if name in standing.revoked:
-            node = NodeView(name, "revoked")
-        elif name in rejected:
-            node.state = "outdated" if rejected[name].get("outdated") else "refused"
-            node.wakes_in_s, node.reason = None, rejected[name]["problem"]
-        nodes.append(node)
-    view = Overview("coordinator", timeline._replace(now_s=seen_s), running, nodes)
-    view.facts = condition.model_dump() | {"mode": standing.mode, "page": condition.page * running}
-    view.facts["inference_j"] = sum(node.sums.inference_j for node in heard.values())
-    _add_condition(view, condition, standing.mode, timeline.now_s - seen_s)
-    view.judge_nodes()
-    statuses = {name: node.status for name, node in heard.items() if node.status and name not in standing.revoked}
-    if others := [f"{name} ({it.release})" for name, it in statuses.items() if it.release != condition.release]:
-        view.notes.append(f"On another release than {condition.release}: {some(others)}")
+    seen_s = mark.now_s if not running and (mark := last_mark(fleet.store)) else timeline.now_s
+    view = Overview("coordinator", timeline._replace(now_s=seen_s), running, _field_nodes(fleet, seen_s))
+    view.facts = health.model_dump() | {"mode": mode, "page": health.page if running else ""}
+    view.facts["inference_j"] = sum(report.sums.inference_j for report in reports.values())
+    _add_health(view, health, mode, timeline.now_s - seen_s)
+    statuses = {name: it.status for name, it in reports.items() if it.status and name not in fleet.dismissed}
+    if others := [f"{name} ({it.release})" for name, it in statuses.items() if it.release != health.release]:
+        view.notes.append(f"On another release than {health.release}: {some(others)}")
     if assuming := [name for name, status in statuses.items() if status.costs != "measured"]:
         view.notes.append(f"Joules come from an assumed cost table on {len(assuming)} of {len(statuses)} nodes")
-    if gaps := [f"{name} ({node.lost:,.0f} rows)" for name, node in heard.items() if node.lost]:
+    if gaps := [f"{name} ({report.lost:,.0f} rows)" for name, report in reports.items() if report.lost]:
         view.notes.append(f"History that never arrived: {some(gaps)}")
     return view
 
 
-def _add_condition(view: Overview, condition: CoordinatorHealth, mode: str, down_s: float) -> None:
-    state = "running" if view.running else "finished" if condition.finished else "not running"
-    details = [state, f"trial {mode}" * (mode != "running"), condition.release and f"release {condition.release}"]
-    view.headlines["Coordinator"] = ", ".join(filter(None, details))
+def _field_nodes(fleet: StoredFleet, now_s: float) -> list[NodeView]:
+    roster, revoked = fleet.roster, set(fleet.orders.revoked)
+    nodes = [NodeView(name, "revoked" if name in revoked else "retired") for name in fleet.dismissed]
+    for name in {*fleet.reports, *roster.rejected, *roster.members} - fleet.dismissed:
+        node = NodeView(name, "unheard")
+        if (report := fleet.reports.get(name)) and report.status:
+            node = NodeView.of(name, report.status, now_s - report.at_s)
+            node.note_last_turn(fleet.store)
+        if rejected := roster.rejected.get(name):
+            node.state = "outdated" if rejected.outdated else "refused"
+            node.wakes_in_s, node.reason = None, rejected.problem
+        nodes.append(node)
+    return nodes
+
+
+def _add_site_accuracies(view: Overview, measured: Accuracy) -> None:
+    unmeasured = set(measured.unmeasured_sites)
+    for node in view.nodes:
+        if figure := measured.by_site.get(node.name):
+            node.accuracy = figure.brief()
+        elif node.name in unmeasured:
+            node.accuracy = "unmeasured"
+
+
+def _add_health(view: Overview, health: CoordinatorHealth, mode: str, down_s: float) -> None:
+    state = "running" if view.running else "finished" if health.finished else "not running"
+    details = [state]
+    if mode != "running":
+        details.append(f"trial {mode}")
+    if health.release:
+        details.append(f"release {health.release}")
+    view.headlines["Coordinator"] = ", ".join(details)
     if not view.running:
         view.headlines["As of"] = view.timeline.words(view.timeline.now_s, dated=True)
-    if condition.method:
-        view.headlines["Method"] = condition.method
-    if view.running and condition.waiting_for:
-        view.headlines["Waiting"] = condition.waiting_for
+    if health.method:
+        view.headlines["Method"] = health.method
+    if view.running and health.waiting_for:
+        view.headlines["Waiting"] = health.waiting_for
     if state == "not running":
         view.problems.append(f"The coordinator is not running. This is how things stood {formatting.span(down_s)} ago")
-    if condition.failure:
-        view.problems.append(f"The coordinator is held up, as {condition.failure}")
+    if health.failure:
+        view.problems.append(f"The coordinator is held up, as {health.failure}")
 
 
-def _add_learning(view: Overview, store: Store) -> None:
+def _add_learning(view: Overview, fleet: StoredFleet) -> None:
     states = Counter(node.state for node in view.nodes)
     view.headlines["Nodes"] = ", ".join(f"{count:,} {state}" for state, count in states.most_common()) or "none yet"
-    last, totals = _last(store, Round, COORDINATOR), _last(store, Totals, COORDINATOR)
-    accuracy, validation = accuracies(last.record) if last else (None, None)
-    spent = Totals.model_validate(totals.record if totals else {})
-    view.facts |= {"rounds": last.record["number"] if last else 0, "accuracy": accuracy, "validation": validation}
+    last, totals = fleet.last(Round), fleet.last(Totals)
+    spent = totals.record if totals else Totals()
+    view.facts["rounds"] = last.record.number if last else 0
     view.facts |= {"round_ago_s": last and view.timeline.now_s - last.at_s, **spent.model_dump(exclude={"cpu_s"})}
     when = f", the last {formatting.span(view.facts['round_ago_s'])} ago" if last else ""
     view.headlines["Rounds"] = f"{view.facts['rounds']:,}{when}"
-    scores = [
-        f"{share:.1%} {on}" for on, share in (("test", accuracy), ("validation", validation)) if share is not None
-    ]
-    view.headlines["Accuracy"] = ", ".join(scores) or "not measured yet"
+    view.headlines |= accuracy.headlines(view.facts)
     view.headlines["Learning energy"] = formatting.energy(spent.learning_energy_j)
     if view.facts.get("inference_j"):
         view.headlines["Inference energy"] = formatting.energy(view.facts["inference_j"])
     view.headlines["Traffic to the last round"] = (
         f"{spent.bytes_up / 1e6:,.1f} MB up, {spent.bytes_down / 1e6:,.1f} MB down"
     )
-    if last and last.record["note"]:
-        view.notes.append(f"Round {last.record['number']}: {last.record['note']:.300}")
-
-
-def accuracies(round_: dict[str, Any]) -> tuple[float | None, float | None]:
-    """On test data, which is the coordinator's or else the nodes' own splits, and on validation data."""
-    score = round_["score"] or {}
-    return score.get("test") if round_["accuracy"] is None else round_["accuracy"], score.get("validation")
-
-
-def _rows(store: Store, prefix: str) -> dict[str, Any]:
-    return {key.removeprefix(prefix): row for key, row in store.load(COORDINATOR, prefix).items()}
-
-
-def _last(store: Store, kind: type[Keyed], owner: str) -> Row | None:
-    return next(store.newest(kind, owner, 1), None)
+    if last and last.record.note:
+        view.notes.append(f"Round {last.record.number}: {last.record.note:.300}")

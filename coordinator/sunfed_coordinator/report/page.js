@@ -1,4 +1,4 @@
-// Draws the sheets that sheets.py makes. Text enters the page through textContent alone, so it stays text.
+// Draws the sheets that page_data.py makes. Text enters the page through textContent alone, so it stays text.
 "use strict";
 
 const FLEET_EVERY_MS = 3000, NODES_EVERY_MS = 15000, PATIENCE_MS = 20000;

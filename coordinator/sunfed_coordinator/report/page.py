@@ -7,9 +7,9 @@ from pathlib import Path
 
 import jinja2
 
-from sunfed.storage.store import Store
 from sunfed_coordinator.report import overview, page_data
 from sunfed_coordinator.report.page_data import Section, Sheet
+from sunfed_coordinator.report.stored_fleet import StoredFleet
 from sunfed_coordinator.state.node_reports import NodeTotals
 
 POINTS = 100_000  # shared between the nodes of a report, so that a large fleet's file stays quick to open
@@ -36,23 +36,17 @@ def render(title: str, sheet: Sheet | None = None, nodes: Iterable[Sheet] = ()) 
     return environment.from_string(script("page.html")).render(title=title, scripts=scripts, sheet=sheet, nodes=nodes)
 
 
-def write_page(
-    store: Store,
-    path: Path,
-    headlines: Mapping[str, str],
-    caveats: Sequence[str],
-    sums: Mapping[str, NodeTotals],
-    folder: Path | None = None,
-) -> None:
-    """`headlines`, if any, replace the store's own. `folder` holds the store, if that is not beside `path`."""
-    view = overview.overview(store, folder or path.parent)
+def write_page(fleet: StoredFleet, path: Path, headlines: Mapping[str, str], caveats: Sequence[str]) -> None:
+    """`headlines`, if any, replace the store's own."""
+    view, totals = overview.overview(fleet), fleet.totals_by_node
     view.headlines = dict(headlines) or view.headlines | {"As of": view.timeline.words(view.timeline.now_s, dated=True)}
     view.notes = [*caveats, *view.notes]
     most = max(LEAST_POINTS, min(page_data.MAX_POINTS, POINTS // max(1, len(view.nodes))))
     nodes = (
-        page_data.node(store, node.name, sums.get(node.name, NodeTotals()), view.timeline, most) for node in view.nodes
+        page_data.node(fleet.store, node.name, totals.get(node.name, NodeTotals()), view.timeline, most)
+        for node in view.nodes
     )
-    path.write_text(render("sunfed report", page_data.fleet(store, view, sums), nodes), encoding="utf-8")
+    path.write_text(render("sunfed report", page_data.fleet(fleet, view), nodes), encoding="utf-8")
 
 
 def write_sections(

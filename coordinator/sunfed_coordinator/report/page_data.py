@@ -15,6 +15,7 @@ from sunfed.service.status import Overview, Timeline
 from sunfed.storage.store import Row, Store
 from sunfed.units import HOUR_S, WH_J
 from sunfed_coordinator.report import csv_tables, figures
+from sunfed_coordinator.report.stored_fleet import StoredFleet
 from sunfed_coordinator.state.node_reports import NodeTotals
 
 Sheet = dict[str, Any]
@@ -43,14 +44,16 @@ class Section(NamedTuple):
         return self._asdict() | {"rows": table, "figure": self.figure if self.figure["data"] else None}
 
 
-def fleet(store: Store, view: Overview, sums: Mapping[str, NodeTotals]) -> Sheet:
+def fleet(stored: StoredFleet, view: Overview) -> Sheet:
+    store, sums = stored.store, stored.totals_by_node
     rounds, totals = (store.spread(kind, COORDINATOR, MAX_ROUNDS) for kind in (Round, Totals))
     metered = [row for row in store.newest(Turn, None, SEARCHED_TURNS) if row.record["metered_j"] is not None]
     by_node = {node.name: sums[node.name] for node in view.nodes if node.name in sums}
     plots = {
         "Accuracy by round": figures.accuracy_by_round(rounds),
         "Accuracy by energy": figures.accuracy_by_energy(rounds, totals),
-        "Accuracy by class": figures.accuracy_by_class(csv_tables.by_class(store)),
+        "Accuracy by class": figures.accuracy_by_class(stored.accuracy),
+        "Accuracy by site": figures.accuracy_by_site(stored.accuracy),
         "Traffic": figures.traffic(rounds, totals),
         "Nodes in each round": figures.nodes_by_round(rounds),
         "Who took part": figures.turns_by_node(by_node),
@@ -84,19 +87,19 @@ def node(store: Store, name: str, sums: NodeTotals, timeline: Timeline, most: in
     slept = [(at_s, f"slept {formatting.span(nap['duration_s'])}: {nap['reason']}") for _, at_s, nap in naps]
     figure = figures.node(hours, {"Worked": marks(True), "Sat out": marks(False), "Slept": slept}, timeline)
     chosen = Counter(tuple(config.items()) for row in asked[:most] if (config := row.record["config"])).most_common(1)
+    often = "Most often of late" if len(asked) > most else "Most often"
     facts = [
         f"Updates: {sums.updates:,}, for {formatting.energy(sums.learning_j)}.",
-        *(
-            f"Most often{' of late' * (len(asked) > most)}: {TrainConfig.model_validate(dict(config))}."
-            for config, _ in chosen
-        ),
+        *(f"{often}: {TrainConfig.model_validate(dict(config))}." for config, _ in chosen),
         f"Sat out: {sums.sat_out:,}.",
         f"Slept: {sums.slept_s / HOUR_S:,.1f} h.",
-        f"Inference: {sums.inferred:,.0f} samples, for {formatting.energy(sums.inference_j)}." * bool(sums.inferred),
-        f"Each point is {formatting.span(days * 24 * HOUR_S)}: the lowest battery, and means of the rest." * bool(days),
     ]
+    if sums.inferred:
+        facts.append(f"Inference: {sums.inferred:,.0f} samples, for {formatting.energy(sums.inference_j)}.")
+    if days:
+        facts.append(f"Each point is {formatting.span(days * 24 * HOUR_S)}: the lowest battery, and means of the rest.")
     spells = list(islice(_spells(asked[:most], timeline), min(MAX_SPELLS, most // 10)))
-    return Section(name, figure, "What it chose, latest first", spells, " ".join(filter(None, facts))).as_data()
+    return Section(name, figure, "What it chose, latest first", spells, " ".join(facts)).as_data()
 
 
 def _evenly(rows: list[Any], most: int) -> list[Any]:

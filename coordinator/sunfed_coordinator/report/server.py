@@ -8,8 +8,9 @@ import logging
 import socket
 import socketserver
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
@@ -18,11 +19,13 @@ from urllib.parse import parse_qs, urlsplit
 
 from sunfed.errors import InputError
 from sunfed.service.mqtt import is_loopback
-from sunfed.storage.store import Store
 from sunfed_coordinator.report import csv_tables, metrics, overview, page, page_data
+from sunfed_coordinator.report.stored_fleet import StoredFleet, opened
 from sunfed_coordinator.settings import USUAL_PAGE_PORT, PageSettings
 
 logger = logging.getLogger(__name__)
+
+Reader = Callable[[], AbstractContextManager[StoredFleet]]
 
 MAX_CONNECTIONS = 32
 PATIENCE_S = 20.0
@@ -38,10 +41,10 @@ class _Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = MAX_CONNECTIONS
 
-    def __init__(self, settings: PageSettings, port: int, folder: Path) -> None:
+    def __init__(self, settings: PageSettings, port: int, read: Reader) -> None:
         self.address_family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
         self.names = {name.lower() for name in ("localhost", settings.host, *settings.names)}
-        self.folder = folder
+        self.read = read
         self.reading = threading.Lock()  # one sheet at a time, so that viewers cannot crowd out the rounds
         self._places = threading.Semaphore(MAX_CONNECTIONS)
         super().__init__((settings.host, port), _Handler)
@@ -78,8 +81,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._send_table(path)
         elif path in ("metrics", "fleet.json", "node.json"):
             try:
-                with self.server.reading, closing(Store(self.server.folder, read_only=True)) as store:
-                    body = self._read(store, path, parse_qs(query).get("name", [""])[0])
+                with self.server.reading, self.server.read() as fleet:
+                    body = self._read(fleet, path, parse_qs(query).get("name", [""])[0])
             except InputError as error:
                 return self._refuse(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
             self._answer(metrics.CONTENT_TYPE if path == "metrics" else "application/json", body)
@@ -97,21 +100,20 @@ class _Handler(BaseHTTPRequestHandler):
         except ValueError:
             return False
 
-    def _read(self, store: Store, path: str, name: str) -> bytes:
+    def _read(self, fleet: StoredFleet, path: str, name: str) -> bytes:
+        if path == "metrics":
+            return metrics.exposition(overview.overview(fleet), fleet.totals_by_node)
         if path == "node.json":
-            sheet = page_data.node(store, name, overview.sums_of(store, name), overview.timeline_of(store))
+            sheet = page_data.node(fleet.store, name, fleet.totals_of(name), fleet.timeline)
         else:
-            view, sums = overview.overview(store, self.server.folder), overview.sums_by_node(store)
-            if path == "metrics":
-                return metrics.exposition(view, sums)
-            sheet = page_data.fleet(store, view, sums)
+            sheet = page_data.fleet(fleet, overview.overview(fleet))
         return json.dumps(sheet, separators=(",", ":")).encode()
 
     def _send_table(self, name: str) -> None:
-        with closing(Store(self.server.folder, read_only=True)) as store:
+        with self.server.read() as fleet:
             self._answer("text/csv; charset=utf-8", None)
             with io.TextIOWrapper(self.connection.makefile("wb"), encoding="utf-8", newline="") as file:
-                csv_tables.write_rows(file, csv_tables.TABLES[name](store))
+                csv_tables.write_rows(file, csv_tables.TABLES[name](fleet))
 
     def _refuse(self, status: HTTPStatus, text: str) -> None:
         self._answer("text/plain; charset=utf-8", text.encode(), status)
@@ -135,12 +137,12 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serving(settings: PageSettings, folder: Path) -> Iterator[str]:
+def serving(settings: PageSettings, folder: Path, fleet_folder: Path | None = None) -> Iterator[str]:
     """Serve on a thread, and yield the page's address, which is empty if the page is turned off."""
     if not settings.enabled:
         yield ""
         return
-    with _listen(settings, folder) as server:
+    with _listen(settings, partial(opened, folder, fleet_folder)) as server:
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         address = f"http://{host}:{server.server_address[1]}/"
         logger.info("The live page is at %s", address)
@@ -153,14 +155,14 @@ def serving(settings: PageSettings, folder: Path) -> Iterator[str]:
             server.shutdown()
 
 
-def _listen(settings: PageSettings, folder: Path) -> _Server:
+def _listen(settings: PageSettings, read: Reader) -> _Server:
     port = USUAL_PAGE_PORT if settings.port is None else settings.port
     try:
-        return _Server(settings, port, folder)
+        return _Server(settings, port, read)
     except (OSError, UnicodeError) as error:
         if settings.port is None and isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             logger.warning("Port %d is taken, so the page takes another. Set page.port to fix it", port)
-            return _listen(settings.changed(port=0), folder)
+            return _listen(settings.changed(port=0), read)
         raise InputError(
             f"page.host = {settings.host!r}, page.port = {port}: {error}. "
             "Give an address of this machine and a free port, or set page.enabled = false."

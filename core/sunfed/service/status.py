@@ -19,8 +19,8 @@ GRACE_S = 900.0  # past a report that was due; a link may take minutes to come b
 NIGHT_S = 16 * HOUR_S
 LOW_SHARE = 0.1
 
-State = Literal["awake", "asleep", "silent", "refused", "outdated", "revoked", "unheard", "stopped"]
-_STATE_TROUBLES = {"silent": "silent", "refused": "refused", "outdated": "too old to take part, so upgrade sunfed on"}
+State = Literal["awake", "asleep", "silent", "refused", "outdated", "retired", "revoked", "unheard", "stopped"]
+LEFT_OUT = "left out as faulty"
 
 
 def last_mark(store: Store) -> Mark | None:
@@ -79,6 +79,9 @@ class NodeView:
     reason: str = ""  # why it cannot work now
     code: str = ""  # of that reason
     last_turn: str = ""
+    accuracy: str = ""  # of the adopted model on its validation data, in words
+    fault: str = ""  # what is wrong with its data
+    left_out: bool = False  # for that fault
 
     @classmethod
     def of(cls, name: str, status: Status, ago_s: float) -> "NodeView":
@@ -106,16 +109,19 @@ class NodeView:
 
     def troubles(self) -> list[str]:
         """What someone should act on."""
-        if self.state not in ("awake", "asleep"):
-            return [_STATE_TROUBLES[self.state]] if self.state in _STATE_TROUBLES else []
-        found = {
+        found = {self.state: self.state in ("silent", "refused", "outdated"), LEFT_OUT: self.left_out}
+        if self.state in ("awake", "asleep"):
+            found |= self._reported_troubles()
+        return [trouble for trouble, present in found.items() if present]
+
+    def _reported_troubles(self) -> dict[str, bool]:
+        return {
             "battery unknown": self.release is not None and not self.mains and self.share is None,
             f"battery under {LOW_SHARE:.0%}": self.share is not None and self.share < LOW_SHARE,
             "data allowance used up": bool(self.monthly_bytes and (self.used_bytes or 0) >= self.monthly_bytes),
             "data folder unreadable": self.code == codes.NO_DATA,
             "work keeps failing": self.code == codes.PAUSED,
         }
-        return [trouble for trouble, present in found.items() if present]
 
     def cells(self, timeline: Timeline) -> dict[str, str]:
         state: str = self.state
@@ -133,11 +139,14 @@ class NodeView:
             "Data, 31 days": f"{self.used_bytes / 1e6:,.0f} of {self.monthly_bytes / 1e6:,.0f} MB"
             if self.used_bytes is not None and self.monthly_bytes
             else "",
+            "Validation": "left out" if self.left_out else self.accuracy,
             "Release": self.release or "",
             "Latest": self._latest(),
         }
 
     def _latest(self) -> str:
+        if self.fault and self.state not in ("refused", "outdated"):
+            return "; ".join(filter(None, [f"faulty: {self.fault}", self.reason]))
         if not self.reason or self.state in ("refused", "outdated"):
             return self.reason or self.last_turn
         return f"sitting out: {self.reason}"
@@ -157,9 +166,15 @@ class Overview:
     def judge_nodes(self) -> None:
         """Put the nodes in trouble first, and say what is wrong."""
         troubles = {node.name: node.troubles() for node in self.nodes}
-        self.nodes.sort(key=lambda node: (not troubles[node.name], node.state == "revoked", _natural(node.name)))
-        for kind in sorted({kind for kinds in troubles.values() for kind in kinds}):
-            self.problems.append(f"{kind.capitalize()}: {some(name for name in troubles if kind in troubles[name])}")
+        gone = ("retired", "revoked")
+        self.nodes.sort(key=lambda node: (not troubles[node.name], node.state in gone, _natural(node.name)))
+        # A faulty node gets a line of its own, with the reason.
+        for kind in sorted({kind for kinds in troubles.values() for kind in kinds} - {LEFT_OUT}):
+            names = some(node.name for node in self.nodes if kind in troubles[node.name])
+            if kind == "outdated":
+                self.problems.append(f"Upgrade sunfed on {names}: the release there is too old to take part")
+            else:
+                self.problems.append(f"{kind.capitalize()}: {names}")
         heard = [node for node in self.nodes if node.state in ("awake", "asleep")]
         if short := [node.name for node in heard if node.lasts_s is not None and node.lasts_s < NIGHT_S]:
             self.notes.append(f"Would not stay awake through {formatting.span(NIGHT_S)} of dark: {some(short)}")

@@ -6,25 +6,25 @@ from typing import Any
 
 from sunfed.protocol.history import Contribution, Round, Turn
 from sunfed.units import DAY_S
+from sunfed_coordinator.report import findings
+from sunfed_coordinator.report.stored_fleet import StoredFleet
 from sunfed_emulator.devices import Device
 from sunfed_emulator.fleet.simulation import Fleet
 from sunfed_emulator.scenario import Scenario
 from sunfed_emulator.summary import common_facts
 
 
-def summarise(fleet: Fleet) -> dict[str, Any]:
+def summarise(fleet: Fleet, stored: StoredFleet) -> dict[str, Any]:
     scenario, devices, progress = fleet.scenario, fleet.devices, fleet.coordinator.state.progress
     rounds: list[Round] = [row.record for row in fleet.store.history(Round)]
     updates: list[Contribution] = [row.record for row in fleet.store.history(Contribution)]
     configs = [update.config for update in updates if update.config]
     updates_by_node = Counter(update.node for update in updates if update.work != "check")
     learning_rounds = sum(round_.work != "check" for round_ in rounds)
-    score = rounds[-1].score if rounds else None
     reached = (round_.number for round_ in rounds if (_accuracy(round_) or 0) >= scenario.target_accuracy)
     return common_facts(scenario, devices, fleet.clock.now_s / DAY_S) | {
         "rounds": len(rounds),
-        "accuracy": _accuracy(rounds[-1]) if rounds else None,
-        "validation": score.validation if score else None,
+        **findings.facts(stored),
         "rounds_to_target": next(reached, None),
         "participation_ratio": updates_by_node.total() / (len(devices) * learning_rounds) if learning_rounds else 0.0,
         "active_nodes": updates_by_node.total() / learning_rounds if learning_rounds else 0.0,

@@ -13,6 +13,7 @@ from sunfed.records import Record
 from sunfed.storage.store import Store
 from sunfed.units import DAY_S
 from sunfed_coordinator.rounds.machine import Coordinator
+from sunfed_coordinator.state.node_reports import CONDITION, CoordinatorHealth
 from sunfed_coordinator.wiring import own_selector
 from sunfed_emulator.devices import Device
 from sunfed_emulator.fleet import snapshot
@@ -118,5 +119,6 @@ class Fleet:
             device.supply.advance(self.clock.now_s)
         self._blobs.flush(in_use)
         self.store.save(EMULATOR, snapshot.KEY, Snapshot.of(self.devices, self.clock.now_s, self._cpu_s()))
+        self.store.save(COORDINATOR, CONDITION, CoordinatorHealth(stall=self.coordinator.stall))  # for `sunfed status`
         self.store.commit()
         self._blobs.sweep(in_use)

@@ -100,7 +100,7 @@ def test_names_stay_text_and_the_page_fits_a_phone(browser, nasty, tmp_path, cap
 
 def test_any_node_of_a_large_fleet_can_be_found_and_a_lost_coordinator_shows(browser, desk):
     for number in range(60):
-        desk.report(f"pole-{number}", ago_s=1e4 * (number == 40), rows=[HOUR] * (number == 59))
+        desk.report(f"pole-{number}", ago_s=1e4 * (number == 40), rows=[HOUR] if number == 59 else [])
     desk.commit()
     with serving(PageSettings(port=0), desk.state) as address, visit(browser, address) as page:
         expect(page.locator("#nodes tbody tr").first).to_contain_text("pole-40silent for 3 h")

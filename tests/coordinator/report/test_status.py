@@ -1,4 +1,3 @@
-import csv
 import json
 import logging
 import os
@@ -19,14 +18,7 @@ from sunfed_agent.node.state import JOURNAL, NodeState, OutboxCursor
 from sunfed_agent.service import Upkeep
 from sunfed_coordinator import orders, service
 from sunfed_coordinator.state.fleet import FleetState, NodeStatistics
-from support.reporting_fleet import HOUR, NASTY, STATUS, WORKED, sunfed
-
-
-def look(capsys, desk):
-    desk.commit()
-    with run_lock.announced(desk.state):
-        code, text = sunfed(capsys, "status", "--fleet", desk.folder)
-        return code, text, json.loads(sunfed(capsys, "status", "--fleet", desk.folder, "--json")[1])
+from support.reporting_fleet import HOUR, NASTY, STATUS, WORKED, look, read_csv, sunfed
 
 
 def test_a_healthy_fleet_exits_0_and_says_why_a_node_sits_out(desk, capsys):
@@ -96,7 +88,7 @@ def test_a_coordinator_that_is_down_is_the_only_problem(desk, capsys):
 
 @pytest.mark.parametrize("name", ["agent.toml", "coordinator.toml"])
 def test_a_service_that_has_never_run_is_left_no_files(tmp_path, capsys, name):
-    (tmp_path / name).write_text('name = "pole"' * (name == "agent.toml"))
+    (tmp_path / name).write_text('name = "pole"' if name == "agent.toml" else "")
     code, text = sunfed(capsys, "status", tmp_path)
     assert code == 1 and "not running" in text
     assert list(tmp_path.iterdir()) == [tmp_path / name]
@@ -152,11 +144,6 @@ def test_watch_prints_a_line_of_json_at_each_look(desk, capsys, monkeypatch):
     monkeypatch.setattr(time, "sleep", between_looks)
     text = sunfed(capsys, "status", desk.folder, "--watch", "--json")[1]
     assert [json.loads(line)["rounds"] for line in text.splitlines() if line.startswith("{")] == [0, 1, 2]
-
-
-def read_csv(path):
-    with path.open(newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
 
 
 def test_an_emulated_run_is_read_from_its_nodes_own_rows(tmp_path, capsys):

@@ -32,7 +32,7 @@ from sunfed_coordinator import orders
 from sunfed_coordinator.aggregation.publishing import read
 from sunfed_coordinator.aggregation.steps import aggregate
 from sunfed_coordinator.courses.pretrained import PretrainedCourse
-from sunfed_coordinator.report.overview import sums_by_node
+from sunfed_coordinator.report.stored_fleet import StoredFleet
 from sunfed_coordinator.rounds import pending_updates
 from sunfed_coordinator.saved_model import load_adopted, load_state
 from sunfed_coordinator.state.roster import Roster
@@ -91,7 +91,7 @@ def test_a_finished_run_keeps_its_results(unpack):
     assert [row.accuracy for row in history(folder, Round)] == approx([89 / 120, 96 / 120, 94 / 120])
     assert [len(history(folder, kind)) for kind in (Hour, Turn, Contribution, Totals)] == [144, 6, 6, 3]
     with closing(Store(folder, read_only=True)) as store:
-        assert sums_by_node(store)["node-2"].learning_j == approx(15552.8, abs=0.1)
+        assert StoredFleet(store, Path()).totals_by_node["node-2"].learning_j == approx(15552.8, abs=0.1)
     assert load_state(folder).progress.adopted.weights.model.startswith("58f2a6f6d9e9")
     assert load_adopted(folder).card.task == "urban"
     summary = api.emulate(folder / "settings.toml", folder)
@@ -157,7 +157,7 @@ def test_a_coordinator_keeps_its_roster_reports_and_orders(unpack):
     assert [(it.node, it.work, it.update.samples) for it in roster.pending.values()] == [("pole", "check", 30)]
     assert list(roster.rejected) == ["mast"] and "protocol version 9" in roster.rejected["mast"].problem
     with closing(Store(folder, read_only=True)) as store:
-        sums = {name: (it.updates, it.learning_j) for name, it in sums_by_node(store).items()}
+        sums = {name: (it.updates, it.learning_j) for name, it in StoredFleet(store, Path()).totals_by_node.items()}
     assert sums == {"pole": (7, approx(2.2312326)), "roof": (6, approx(4.4083127))}
     assert [row.work for row in history(folder, Round)] == ["statistics", "check", *["head"] * 4]
     assert [len(history(folder, kind)) for kind in (Contribution, Turn)] == [13, 12]

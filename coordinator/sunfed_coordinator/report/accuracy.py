@@ -1,0 +1,173 @@
+"""The adopted model's accuracy as it stands now, as data and in words, for `status`, the page and a run's summary.
+
+It is worked out from the nodes' stored counts at each look, so a class or a site that became known after the last
+round counts at once.
+"""
+
+import copy
+import statistics
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from sunfed.formatting import some
+from sunfed.protocol.history import Round, Score
+from sunfed_coordinator.state import scores
+from sunfed_coordinator.state.fleet import FleetState, Member, NodeStatistics
+from sunfed_coordinator.state.progress import ModelRecord
+from sunfed_coordinator.state.roster import Roster
+
+Facts = Mapping[str, Any]
+
+WEAKEST = 3  # classes, and sites, that a headline names
+_UNHEARD = "@unheard"  # no node can have this name
+
+
+class Figure(NamedTuple):
+    """An accuracy with its 95% interval and the independent samples behind it. None is unknown."""
+
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+    samples: float | None = None
+
+    @classmethod
+    def read(cls, facts: Facts, key: str) -> "Figure":
+        """A summary of release 0.2.0 has the value alone."""
+        return cls(facts.get(key), *(facts.get(f"{key}_{name}") for name in cls._fields[1:]))
+
+    def flat(self, key: str) -> dict[str, float | None]:
+        return {key: self.value, f"{key}_low": self.low, f"{key}_high": self.high, f"{key}_samples": self.samples}
+
+    def brief(self) -> str:
+        if self.value is None:
+            return "unmeasured"
+        if self.low is None:
+            return f"{self.value:.0%}"
+        return f"{self.value:.0%} ({self.low:.0%} to {self.high:.0%}, n={self.samples:,.0f})"
+
+    def words(self, label: str = "") -> str:
+        if self.value is None:
+            return f"too little is measured ({self.low:.0%} to {self.high:.0%})" if self.samples else "not measured yet"
+        if self.low is None:
+            return f"{self.value:.1%}{label} (no interval: measured by an earlier release)"
+        interval = f"95% interval {self.low:.1%} to {self.high:.1%}"
+        return f"{self.value:.1%}{label} ({interval}, from {self.samples:,.0f} independent samples)"
+
+
+class Accuracy(NamedTuple):
+    source: str = ""  # of the test data: "coordinator" or "nodes"
+    test: Figure = Figure()
+    validation: Figure = Figure()
+    test_by_class: Mapping[str, float] = {}  # on the coordinator's test data
+    by_class: Mapping[str, Figure] = {}  # on validation data, as `by_site` is
+    by_site: Mapping[str, Figure] = {}
+    unmeasured_classes: tuple[str, ...] = ()
+    unmeasured_sites: tuple[str, ...] = ()
+    unlearnt_classes: tuple[str, ...] = ()
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            **self.test.flat("accuracy"),
+            "accuracy_source": self.source,
+            **self.validation.flat("validation"),
+            "validation_by_class": {name: figure._asdict() for name, figure in self.by_class.items()},
+            "validation_by_site": {name: figure._asdict() for name, figure in self.by_site.items()},
+            "unmeasured_classes": list(self.unmeasured_classes),
+            "unmeasured_sites": list(self.unmeasured_sites),
+            "unlearnt_classes": list(self.unlearnt_classes),
+        }
+
+
+def measure(state: FleetState, roster: Roster, last: Round | None, expected: Collection[str]) -> Accuracy:
+    """`expected` names every node that should take part, whether or not it ever has."""
+    adopted = state.progress.adopted if state.progress else None
+    if adopted and roster.counts:
+        found = _from_counts(roster, adopted, expected)
+    else:
+        found = _from_score((adopted.score if adopted else None) or (last.score if last else None))
+    if last and last.accuracy is not None:
+        found = found._replace(source="coordinator", test=Figure(last.accuracy))
+    return found._replace(test_by_class=state.evaluated.by_class if state.evaluated else {})
+
+
+def _from_score(score: Score | None) -> Accuracy:
+    """Release 0.2.0 kept no counts, only its figures. A later score without counts has lost its evidence."""
+    if not score or score.interval:
+        return Accuracy()
+    by_class = {name: Figure(value) for name, value in score.by_class.items()}
+    source = "" if score.test is None else "nodes"
+    return Accuracy(source, Figure(score.test), Figure(score.validation), by_class=by_class)
+
+
+def _from_counts(roster: Roster, adopted: ModelRecord, expected: Collection[str]) -> Accuracy:
+    unheard = [node for node in expected if not _has_offered(roster, node)]
+    roster = _with_unheard(roster, len(unheard))
+    validation = scores.measure(roster, adopted)
+    found = Accuracy(
+        validation=Figure(*validation.overall),
+        by_class={name: Figure(*it) for name, it in validation.by_class.items()},
+        by_site={node: Figure(*it) for node, it in validation.by_site.items()},
+        unmeasured_classes=tuple(validation.unmeasured_classes),
+        unmeasured_sites=tuple(sorted({*validation.unmeasured_sites, *unheard}.intersection(expected))),
+        unlearnt_classes=tuple(validation.unlearnt_classes),
+    )
+    if any(counts[scores.TEST] for row in roster.counts.values() for counts in row.by_class.values()):
+        return found._replace(source="nodes", test=Figure(*scores.measure(roster, adopted, scores.TEST).overall))
+    return found
+
+
+def _has_offered(roster: Roster, node: str) -> bool:
+    """A node that offers and has no data is no site. One that has named classes has data."""
+    return node in roster.members and bool(roster.members[node].samples or not roster.holdings[node].classes)
+
+
+def _with_unheard(roster: Roster, unheard: int) -> Roster:
+    """Nothing is known of a site that has never offered, so each weighs as a median one that holds every class."""
+    weights = [roster.weight(node) for node, member in roster.members.items() if member.samples]
+    if not (unheard and weights):
+        return roster
+    roster = copy.copy(roster)
+    roster.members, roster.holdings = copy.copy(roster.members), copy.copy(roster.holdings)
+    roster.members.put(_UNHEARD, Member(samples=unheard * statistics.median_high(weights)))
+    roster.holdings.put(_UNHEARD, NodeStatistics(classes=tuple({*roster.classes, *roster.expected_classes})))
+    return roster
+
+
+def headlines(facts: Facts) -> dict[str, str]:
+    test, validation = Figure.read(facts, "accuracy"), Figure.read(facts, "validation")
+    lines = {}
+    if facts.get("accuracy_source") == "nodes":
+        lines["Accuracy"] = test.words(" test")
+    elif test.value is not None:
+        lines["Accuracy"] = f"{test.value:.1%} test"
+    if validation != Figure():
+        lines["Validation"] = validation.words()
+    for heading, key in (("Weakest classes", "validation_by_class"), ("Weakest sites", "validation_by_site")):
+        measured = sorted(
+            (it["value"], name) for name, it in facts.get(key, {}).items() if it["samples"] and it["value"] is not None
+        )
+        if measured:
+            lines[heading] = "; ".join(
+                f"{name}: {Figure(**facts[key][name]).brief()}" for _, name in measured[:WEAKEST]
+            )
+    return lines or {"Accuracy": "not measured yet"}
+
+
+def notes(facts: Facts) -> list[str]:
+    """What the figures leave out, and how they are weighted."""
+    gaps = {
+        "unlearnt_classes": "Classes that the model has not learnt, which count as wrong in the nodes' figures",
+        "unmeasured_classes": "Unmeasured classes, which widen the interval",
+        "unmeasured_sites": "Unmeasured sites, where the model may do worse",
+    }
+    found = [f"{text}: {some(facts[key])}" for key, text in gaps.items() if facts.get(key)]
+    source = facts.get("accuracy_source")
+    if facts.get("validation") is None and not facts.get("validation_samples"):
+        return found
+    if source == "coordinator":
+        found.append("Validation is the nodes' figure, balanced over classes. Test is the coordinator's, over samples")
+    elif source == "nodes":
+        found.append("Test and validation are the nodes' figures, balanced over classes and not over samples")
+    else:
+        found.append("Validation is the nodes' figure, balanced over classes and not over samples")
+    return found

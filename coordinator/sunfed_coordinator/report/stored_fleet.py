@@ -1,0 +1,117 @@
+"""A coordinator's store, or an emulated run's, as records. Each part is read once, and only if it is asked for."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import cached_property
+from pathlib import Path
+
+from sunfed.protocol.history import Contribution, Hour, Round, Slept, Turn
+from sunfed.protocol.messages import COORDINATOR
+from sunfed.records import Keyed
+from sunfed.service.status import Timeline
+from sunfed.storage.store import Row, Store
+from sunfed_coordinator.enrolment import enrolled
+from sunfed_coordinator.orders import read as read_orders
+from sunfed_coordinator.report.accuracy import Accuracy, measure
+from sunfed_coordinator.state.fleet import FleetState, Member, NodeStatistics, RejectedNode, SiteCounts
+from sunfed_coordinator.state.node_reports import CONDITION, CoordinatorHealth, NodeReport, NodeTotals
+from sunfed_coordinator.state.roster import Roster
+from sunfed_coordinator.state.trial import Orders
+
+
+class StoredFleet:
+    def __init__(self, store: Store, folder: Path, fleet_folder: Path | None = None) -> None:
+        """`folder` holds the store. `fleet_folder` is the one that `sunfed init` made, which is usually its parent."""
+        self.store, self.folder, self._fleet_folder = store, folder, fleet_folder or folder.absolute().parent
+
+    @cached_property
+    def emulated_nodes(self) -> list[str]:
+        """An emulated run keeps its nodes' own state beside the coordinator's."""
+        return [owner for owner in self.store.owners() if not owner.startswith("@")]
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        if not self.emulated_nodes:
+            return Timeline.of(self.store) or Timeline(time.time(), 0.0)
+        newest = (row.at_s for kind in (Hour, Turn, Round) for row in self.store.newest(kind, None, 1))
+        return Timeline(max(newest, default=0))
+
+    @cached_property
+    def orders(self) -> Orders:
+        return read_orders(self.folder)
+
+    @cached_property
+    def state(self) -> FleetState:
+        return FleetState.model_validate(self.store.load(COORDINATOR, "state").get("state", {}))
+
+    @cached_property
+    def health(self) -> CoordinatorHealth:
+        return CoordinatorHealth.model_validate(self.store.load(COORDINATOR, CONDITION).get(CONDITION, {}))
+
+    @cached_property
+    def roster(self) -> Roster:
+        """A copy: nothing that is put in it is saved."""
+        saved = self.store.load(COORDINATOR, "state")
+        for kind in (Member, NodeStatistics, SiteCounts, RejectedNode):
+            saved |= self.store.load(COORDINATOR, f"{kind.KEY}/")
+        roster = Roster(saved, lambda _save: None)
+        roster.retired = frozenset(self.orders.retired)
+        return roster
+
+    @cached_property
+    def reports(self) -> dict[str, NodeReport]:
+        prefix = f"{NodeReport.KEY}/"
+        rows = self.store.load(COORDINATOR, prefix).items()
+        return {key.removeprefix(prefix): NodeReport.model_validate(row) for key, row in rows}
+
+    @cached_property
+    def dismissed(self) -> set[str]:
+        """The nodes that the coordinator ignores."""
+        return {*self.orders.revoked, *self.orders.retired}
+
+    @cached_property
+    def expected_nodes(self) -> set[str]:
+        """Every node that should take part, whether or not it ever has."""
+        listed = self.emulated_nodes or enrolled.read(self._fleet_folder)
+        return {*listed, *self.reports, *self.roster.members, *self.roster.rejected} - self.dismissed
+
+    @cached_property
+    def accuracy(self) -> Accuracy:
+        last = self.last(Round)
+        return measure(self.state, self.roster, last.record if last else None, self.expected_nodes)
+
+    @cached_property
+    def faults(self) -> dict[str, str]:
+        """By node, what is wrong with its data."""
+        nodes = (node for node in self.roster.members if node not in self.dismissed)
+        return {node: fault for node in nodes if (fault := self.roster.fault(node))}
+
+    @cached_property
+    def totals_by_node(self) -> dict[str, NodeTotals]:
+        """A coordinator keeps these. An emulated run has all its history, so they are added up."""
+        if not self.emulated_nodes:
+            return {name: report.sums for name, report in self.reports.items()}
+        totals = dict.fromkeys(self.emulated_nodes, NodeTotals())
+        for kind in (Contribution, Turn, Slept):
+            for owner, _, row in self.store.newest(kind):
+                if not row.get("unasked"):  # most rows are, and making records of them would be wasted
+                    name = row.get("node", owner)
+                    totals[name] = totals.get(name, NodeTotals()).after(kind.model_validate(row))
+        return totals
+
+    def totals_of(self, node: str) -> NodeTotals:
+        """On a coordinator, without reading every node's row."""
+        key = f"{NodeReport.KEY}/{node}"
+        return NodeReport.model_validate(self.store.load(COORDINATOR, key).get(key, {})).sums
+
+    def last(self, kind: type[Keyed], owner: str = COORDINATOR) -> Row | None:
+        row = next(self.store.newest(kind, owner, 1), None)
+        return row and row._replace(record=kind.model_validate(row.record))
+
+
+@contextmanager
+def opened(folder: Path, fleet_folder: Path | None = None) -> Iterator[StoredFleet]:
+    """The store as it is at this instant, whatever a coordinator commits meanwhile."""
+    with closing(Store(folder, read_only=True)) as store:
+        yield StoredFleet(store, folder, fleet_folder)
