@@ -44,10 +44,13 @@ def page():
         files = {tuple(users) for users in found.values()}
         alike = len(files) == 1
         lines.append(f"## {f'[{section}]' if section else 'Top level'}\n")
-        lines += [f"In: {', '.join(*files)}.\n"] if alike else []
-        lines += ["| Key | Default | Meaning |" + " In |" * (not alike), "|---" * (4 - alike) + "|"]
+        if alike:
+            lines += [f"In: {', '.join(*files)}.\n", "| Key | Default | Meaning |", "|---|---|---|"]
+        else:
+            lines += ["| Key | Default | Meaning | In |", "|---|---|---|---|"]
         for (name, default, meaning), users in found.items():
-            lines.append(f"| `{name}` | {default} | {meaning} |" + f" {', '.join(users)} |" * (not alike))
+            row = f"| `{name}` | {default} | {meaning} |"
+            lines.append(row if alike else f"{row} {', '.join(users)} |")
         lines.append("")
     return "\n".join(lines)
 

@@ -374,7 +374,7 @@ def install_in_image(root: Path, source: Path, coordinator: bool) -> None:
     if (root / "etc/resolv.conf").is_symlink():  # Ubuntu's points into /run
         resolver = Path(os.path.normpath(resolver.parent / (root / "etc/resolv.conf").readlink()))
     places = (root, source, Path(__file__).resolve(), root / resolver.relative_to("/"), source.name)
-    run("unshare", "--mount", "sh", "-ec", _ENTER, "sh", *places, *["--coordinator"] * coordinator)
+    run("unshare", "--mount", "sh", "-ec", _ENTER, "sh", *places, *(["--coordinator"] if coordinator else []))
 
 
 def main() -> None:

@@ -18,7 +18,8 @@ SETTINGS = {
 }
 # Ray asks cloud metadata addresses where it is when it starts, and Flower leaves servers running. In these
 # namespaces there is only loopback, and every process ends with the first.
-_UNSHARE = ["unshare", *["--map-root-user"] * (os.geteuid() != 0), "--net", "--pid", "--kill-child", "--mount-proc"]
+_AS_ROOT = ["--map-root-user"] if os.geteuid() != 0 else []
+_UNSHARE = ["unshare", *_AS_ROOT, "--net", "--pid", "--kill-child", "--mount-proc"]
 
 
 def sealed(command: list) -> list[str]:

@@ -184,7 +184,7 @@ class Node(Timed):
                     resources.note_backoff(
                         resources.backoff.after_failure(assignment.invitation.work, result.reason, self._now_s)
                     )
-                if result.cause == "input":  # its data may have gone, which a survey will tell
+                if result.cause == "input":  # its data may have gone, which a scan will tell
                     resources.request_scan()
                 self._decline(assignment, result.reason)
             case Applied() if assignment and isinstance(job, Apply):
@@ -225,11 +225,11 @@ class Node(Timed):
         if self.running.job:
             return self._supervise()
         if self._now_s >= self._awake_at_s and (
-            nap := self.resources.budget.plan_suspend(self.resources.reading, self._now_s)
+            sleep := self.resources.budget.plan_suspend(self.resources.reading, self._now_s)
         ):
-            self._awake_at_s = self._now_s + nap.duration_s
+            self._awake_at_s = self._now_s + sleep.duration_s
             self.running.meter.mark(None, self._now_s)  # sleep must not pass for the idle load
-            self._out += [Log(Slept(duration_s=nap.duration_s, reason=nap.reason)), Suspend(*nap)]
+            self._out += [Log(Slept(duration_s=sleep.duration_s, reason=sleep.reason)), Suspend(*sleep)]
             self._due(self._awake_at_s)
             return
         if assignment := self.state.duty:
@@ -334,7 +334,7 @@ class Node(Timed):
     # Helpers
 
     def _keep_models(self, assignment: Assignment, models: dict[str, str]) -> None:
-        """Keep each model as soon as it is ready, so that a duty that ends early wastes no download."""
+        """Keep each model as soon as it is ready, so that an assignment that ends early wastes no download."""
         assignment, terms = assignment.changed(models=assignment.models | models), self.resources.local.terms
         ready = job_builder.ready_models(assignment)
         self._set(duty=assignment, held=self.state.held | ready)

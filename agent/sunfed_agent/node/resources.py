@@ -26,7 +26,7 @@ from sunfed_agent.node.work.table import WORK
 from sunfed_agent.power.sensor import Reading
 
 SCAN_S = 3 * HOUR_S
-DATA_AWAY_SCAN_S = HOUR_S / 2  # such a survey ends at once
+DATA_AWAY_SCAN_S = HOUR_S / 2  # such a scan ends at once
 WARY_S = 7 * DAY_S  # after a crash in training, batches stay smaller for this long
 
 
@@ -76,7 +76,7 @@ class Resources:
         local = self.local.changed(**fields)
         if local.crashed_batch and self.now_s - local.crashed_s >= WARY_S:
             local = local.changed(crashed_batch=None)
-        if local.changed(surveyed_s=None) == self.local.changed(surveyed_s=None):  # as most surveys find
+        if local.changed(surveyed_s=None) == self.local.changed(surveyed_s=None):  # as most scans find
             self.local = local
         else:
             self._know(local)
@@ -92,7 +92,7 @@ class Resources:
             self._act(Save("setbacks", backoff))
 
     def request_scan(self) -> None:
-        """Make a survey due, though not before there is energy for it."""
+        """Make a scan due, though not before there is energy for it."""
         if (surveyed_s := self.local.surveyed_s) is not None:
             self.local = self.local.changed(surveyed_s=surveyed_s - SCAN_S)
 
@@ -108,7 +108,7 @@ class Resources:
         return self.allowance.spare_bytes(self.now_s)
 
     def choose(self, turn: int, down_bytes: int, assignment: Assignment | None) -> Choice:
-        """Plan a duty's work or, with no duty, the training to offer."""
+        """Plan an assignment's work or, with none, the training to offer."""
         margin, summary = self.margin(), self.local.stock
         if margin.energy_j <= 0:
             return Choice(margin, None, margin.reason, codes.NO_ENERGY)
@@ -184,11 +184,11 @@ class Resources:
             return planner.train(situation)
         if assignment.config:  # it resumes from a checkpoint, and stops at the deadline with what it has
             return planner.train(situation, only=assignment.config)
-        invitation, books, kind = assignment.invitation, self.local.stock.books, WORK[assignment.invitation.work]
+        invitation, uploads, kind = assignment.invitation, self.local.stock.books, WORK[assignment.invitation.work]
         time_s = assignment.deadline_s - self.now_s if kind.is_long else math.inf
         limits = situation.limits._replace(time_s=time_s, epochs=invitation.max_epochs)
         backbone = invitation.routes.get("backbone")
-        cached = bool(books and backbone and books[0].generation == backbone.model)
+        cached = bool(uploads and backbone and uploads[0].generation == backbone.model)
         situation = situation._replace(limits=limits, overhead_j=invitation.overhead_j)
         return kind.plan(planner, situation, cached)
 
@@ -196,12 +196,12 @@ class Resources:
         terms, summary, gathered_s = self.local.terms, self.local.stock, self.local.gathered_s
         if not (terms and self._planner and terms.card.split_head):
             return None
-        book = summary.books[0] if summary.books else None
+        newest = summary.books[0] if summary.books else None
         # Statistics weigh megabytes, so small changes go once a day at most.
         due = gathered_s is None or self.now_s - gathered_s >= DAY_S or summary.backlog >= summary.samples // 20
         return FeatureStatus(
-            generation=book.generation if book else None,
-            statistics=book.statistics.digest if book and book.statistics else None,
+            generation=newest.generation if newest else None,
+            statistics=newest.statistics.digest if newest and newest.statistics else None,
             backlog=summary.backlog if due else 0,
             releasable=summary.releasable,
             pass_j=self._planner.pass_j,

@@ -39,7 +39,7 @@ class RunningJob:
         self._resources = resources
         self.meter = JobMeter()
         self.job: Record | None = None
-        self.plan: Plan | None = None  # None for the errands that cost next to nothing
+        self.plan: Plan | None = None  # None for the jobs that cost next to nothing
         self.work_w = 0.0  # the planned draw
         self.stopped_for = ""
         self._started_s, self._resumed = 0.0, False

@@ -13,24 +13,24 @@ from sunfed_agent.node.state import JOURNAL, OutboxCursor
 def overview(store: Store | None, folder: Path, name: str) -> Overview:
     """`store` is None if the agent has never run."""
     timeline = (store and Timeline.of(store)) or Timeline(time.time(), 0.0)
-    journal = OutboxCursor.model_validate((store.load(name, JOURNAL) if store else {}).get(JOURNAL, {"identity": 0}))
+    cursor = OutboxCursor.model_validate((store.load(name, JOURNAL) if store else {}).get(JOURNAL, {"identity": 0}))
     running, node = bool(store) and run_lock.is_running(folder), NodeView(name, "unheard")
-    if store and journal.status:
-        node = NodeView.of(name, journal.status, timeline.now_s - journal.status_s)
+    if store and cursor.status:
+        node = NodeView.of(name, cursor.status, timeline.now_s - cursor.status_s)
         node.note_last_turn(store)
     view = Overview("node", timeline, running, [node])
-    answered_ago_s = None if journal.answered_s is None else timeline.now_s - journal.answered_s
+    answered_ago_s = None if cursor.answered_s is None else timeline.now_s - cursor.answered_s
     answered = "has never answered" if answered_ago_s is None else f"answered {formatting.span(answered_ago_s)} ago"
-    view.facts = {"answered_ago_s": answered_ago_s, "waiting_for": journal.told}
+    view.facts = {"answered_ago_s": answered_ago_s, "waiting_for": cursor.told}
     view.headlines = {"Agent": "running" if running else "not running", "Coordinator": answered}
-    if journal.told:
-        view.headlines["It says"] = journal.told
+    if cursor.told:
+        view.headlines["It says"] = cursor.told
     if node.heard_ago_s is not None:
         view.headlines["Figures from"] = f"{formatting.span(node.heard_ago_s)} ago"
     if not running:
         node.state, node.wakes_in_s = "stopped", None
         view.problems.append("The agent is not running. See `systemctl status sunfed-agent`")
-    elif journal.unanswered:
+    elif cursor.unanswered:
         view.problems.append("The coordinator does not answer. `sunfed doctor` checks the way to the broker")
     view.judge_nodes()
     return view

@@ -24,6 +24,7 @@ from sunfed.protocol.events import (
     Send,
     Suspend,
     Undecodable,
+    Wrapper,
 )
 from sunfed.protocol.history import Hour, Turn
 from sunfed.protocol.messages import (
@@ -61,12 +62,12 @@ class Entry(Record):
     packed: bytes
 
 
-class TelemetrySender:
+class TelemetrySender(Wrapper):
     """Give it a row to log as `Reconfigured(row)`."""
 
     def __init__(self, machine: Machine, node: Node, release: str, saved: Mapping[str, Any], now_s: float) -> None:
+        super().__init__(machine)
         self._machine, self._node, self._release = machine, node, release
-        self.carried, self.serves, self.blobs_in_use = machine.carried, machine.serves, machine.blobs_in_use
         self._cursor = OutboxCursor.model_validate(saved.get(JOURNAL, {"identity": _identity(now_s)}))
         rows = sorted((int(key.removeprefix(OUTBOX)), value) for key, value in saved.items() if key.startswith(OUTBOX))
         self._outbox = {number: (row["at_s"], row["kind"], row["packed"]) for number, row in rows}
@@ -84,7 +85,7 @@ class TelemetrySender:
         self._out: list[Action] = []
 
     def wake_at_s(self) -> float:
-        return min(self._machine.wake_at_s(), self._due_s, self._suspend_at_s)
+        return min(super().wake_at_s(), self._due_s, self._suspend_at_s)
 
     def handle(self, event: Event, now_s: float) -> list[Action]:
         self._now_s, self._out = now_s, []

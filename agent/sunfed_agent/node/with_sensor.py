@@ -2,17 +2,16 @@
 
 from collections.abc import Callable
 
-from sunfed.protocol.events import Action, Event
+from sunfed.protocol.events import Action, Event, Wrapper
 from sunfed_agent.node.machine import Node
 from sunfed_agent.power.sensor import Sensor
 
 
-class SensingNode:
+class SensingNode(Wrapper):
     def __init__(self, node: Node, sensor: Sensor, now_s: float, hold: Callable[[], str] = str) -> None:
         """`hold` gives any reason not to work that the sensor does not know of."""
+        super().__init__(node)
         self._node, self._sensor, self._hold = node, sensor, hold
-        self.wake_at_s, self.blobs_in_use = node.wake_at_s, node.blobs_in_use
-        self.carried, self.serves = node.carried, node.serves
         self._work_w = 0.0
         node.resources.budget.remember(sensor.recall(now_s))
 

@@ -1,4 +1,4 @@
-"""The fleet at a glance, from a coordinator's store or an emulated run's. It reads only the newest rows."""
+"""The fleet at a glance, from a coordinator's store or an emulated run's. It reads only the newest history."""
 
 import time
 from collections import Counter
@@ -50,7 +50,7 @@ def _of_run(fleet: StoredFleet) -> Overview:
             hour, node.heard_ago_s = last.record, timeline.now_s - last.at_s
             node.note_battery(hour.stored_j, hour.capacity_j, hour.threshold_j, hour.load_w)
             node.state = "awake" if node.heard_ago_s < OFF_S else "silent"
-        if (nap := fleet.last(Slept, name)) and (left_s := nap.at_s + nap.record.duration_s - timeline.now_s) > 0:
+        if (last := fleet.last(Slept, name)) and (left_s := last.at_s + last.record.duration_s - timeline.now_s) > 0:
             node.state, node.wakes_in_s = "asleep", left_s
         node.note_last_turn(fleet.store)
         nodes.append(node)

@@ -83,8 +83,8 @@ def node(store: Store, name: str, sums: NodeTotals, timeline: Timeline, most: in
         rows = _evenly([row for row in asked if bool(row.record["work"]) == worked], most // 6)
         return [(row.at_s, Turn.model_validate(row.record).outcome) for row in rows]
 
-    naps = _evenly(list(store.newest(Slept, name)), most // 6)
-    slept = [(at_s, f"slept {formatting.span(nap['duration_s'])}: {nap['reason']}") for _, at_s, nap in naps]
+    sleeps = _evenly(list(store.newest(Slept, name)), most // 6)
+    slept = [(at_s, f"slept {formatting.span(sleep['duration_s'])}: {sleep['reason']}") for _, at_s, sleep in sleeps]
     figure = figures.node(hours, {"Worked": marks(True), "Sat out": marks(False), "Slept": slept}, timeline)
     chosen = Counter(tuple(config.items()) for row in asked[:most] if (config := row.record["config"])).most_common(1)
     often = "Most often of late" if len(asked) > most else "Most often"

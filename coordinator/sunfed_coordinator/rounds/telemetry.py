@@ -7,7 +7,7 @@ from typing import Any
 
 import msgpack
 
-from sunfed.protocol.events import Action, Event, Log, Received, Save, Send
+from sunfed.protocol.events import Action, Event, Log, Received, Save, Send, Wrapper
 from sunfed.protocol.history import NODE_ROWS, Contribution, Round, Totals
 from sunfed.protocol.messages import Noted, Report
 from sunfed.records import Keyed, read_known_fields
@@ -23,7 +23,7 @@ OVERTAKEN_S = 120.0  # after this, a report from an earlier time means that the 
 TOTALS = "totals"
 
 
-class TelemetryReceiver:
+class TelemetryReceiver(Wrapper):
     """`log` adds a row under any name and time, to be committed with this event's `Save`s.
 
     `gauges` gives the bytes received and sent since the service started, and what is wrong with its disk.
@@ -37,9 +37,8 @@ class TelemetryReceiver:
         log: Callable[[str, float, Keyed], None],
         gauges: Callable[[], tuple[int, int, str]],
     ) -> None:
+        super().__init__(coordinator)
         self._coordinator, self._condition, self._log, self._gauges = coordinator, condition, log, gauges
-        self.carried, self.serves = coordinator.carried, coordinator.serves
-        self.wake_at_s, self.blobs_in_use = coordinator.wake_at_s, coordinator.blobs_in_use
         self._out: list[Action] = []
         self._heard = Rows(NodeReport, saved, lambda save: self._out.append(save))
         self._earlier = Totals.model_validate(saved.get(TOTALS, {}))

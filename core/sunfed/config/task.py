@@ -92,9 +92,9 @@ class ComputeSettings(Record):
 
 
 class WorkerConfig(Record):
-    """All that a trainer is told once. It comes from local settings alone, never from the network."""
+    """All that a worker is told once. It comes from local settings alone, never from the network."""
 
     task: TaskSettings
     compute: ComputeSettings = ComputeSettings()
     seed: int = 0
-    folder: str  # for the trainer's own files
+    folder: str  # for the worker's own files

@@ -53,8 +53,9 @@ def partition(
 def _by_class(members: list[np.ndarray], nodes: int, classes_per_node: int) -> list[np.ndarray]:
     classes = len(members)
     if nodes * classes_per_node < classes:
+        fleet = f"{nodes} nodes" if nodes > 1 else "1 node"
         raise InputError(
-            f"task.classes_per_node = {classes_per_node} on {nodes} node{'s' * (nodes > 1)} leaves some of the "
+            f"task.classes_per_node = {classes_per_node} on {fleet} leaves some of the "
             f"{classes} classes with no holder. Raise it to {-(-classes // nodes)}, add nodes, or set task.dirichlet"
         )
     seats = np.repeat(np.arange(nodes), min(classes_per_node, classes))  # classes take the seats in turn

@@ -112,8 +112,8 @@ Event = Tick | Connected | Received | Undecodable | Fetched | Damaged | Done | R
 Action = Send | Fetch | Run | Stop | Suspend | Mute | Save | Log
 
 
-class Machine(Protocol):
-    def handle(self, event: Event, now_s: float) -> list[Action]: ...
+class Queries(Protocol):
+    """What a host asks of a machine between events."""
 
     def carried(self, size_bytes: int, now_s: float) -> list[Action]:
         """Hear of a message sent or received, chunks included."""
@@ -125,6 +125,29 @@ class Machine(Protocol):
         """When a `Tick` is next needed; infinite if never."""
 
     def blobs_in_use(self) -> set[str]: ...
+
+
+class Machine(Queries, Protocol):
+    def handle(self, event: Event, now_s: float) -> list[Action]: ...
+
+
+class Wrapper:
+    """The base of a machine that adds to another's `handle`, and passes the host's queries on to it."""
+
+    def __init__(self, inner: Queries) -> None:
+        self._inner = inner
+
+    def carried(self, size_bytes: int, now_s: float) -> list[Action]:
+        return self._inner.carried(size_bytes, now_s)
+
+    def serves(self, digest: str) -> bool:
+        return self._inner.serves(digest)
+
+    def wake_at_s(self) -> float:
+        return self._inner.wake_at_s()
+
+    def blobs_in_use(self) -> set[str]:
+        return self._inner.blobs_in_use()
 
 
 class Timed:

@@ -53,21 +53,20 @@ class DataSummary(Record):
     held_out: Count = 0
     independent: Count | None = None  # of the training samples: a burst, or a set of near-copies, is one
     classes: Classes = ()
-    ledger: Digest | None = None  # each sample's split; None if nothing is held out
+    ledger: Digest | None = None  # the sample index, with each sample's split; None if nothing is held out
     books: tuple[GenerationUploads, ...] = ()  # newest first
     releasable: Count = 0  # samples that first statistics would cover
-    # The rest is for the newest book's generation.
+    # The rest is for the newest generation.
     backlog: Count = 0  # changes that the next statistics would cover
     unseen: Count = 0  # forward passes that those need
     unseen_held_out: Count = 0
     held_back: Classes = ()
 
     def blobs(self) -> set[str]:
-        statistics = (book.statistics and book.statistics.digest for book in self.books)
-        sums = (uploads.sums for uploads in self.books)
-        return {
-            digest for digest in (self.ledger, *sums, *(book.releases for book in self.books), *statistics) if digest
-        }
+        digests = {self.ledger}
+        for uploads in self.books:
+            digests |= {uploads.sums, uploads.releases, uploads.statistics.digest if uploads.statistics else None}
+        return {digest for digest in digests if digest}
 
 
 class ScanData(Record):

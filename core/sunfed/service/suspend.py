@@ -24,7 +24,7 @@ class SuspendTask:
     wait: Callable[[float], None] = time.sleep
 
     def start(self) -> None:
-        threading.Thread(target=self.run, name="nap", daemon=True).start()
+        threading.Thread(target=self.run, name="suspend", daemon=True).start()
 
     def run(self) -> None:
         until_s, wait_s, retry_s = self.now_s() + self.duration_s, FAREWELL_S, FIRST_RETRY_S

@@ -84,7 +84,7 @@ class Blobs:
     def _mend(self, digest: str) -> bytes:
         if not (data := _intact(self.backups / digest)):
             raise MissingBlob(digest, self.folder)
-        logger.warning("%s was missing or damaged, so its spare copy is used", self.folder / digest)
+        logger.warning("%s was missing or damaged, so its backup is used", self.folder / digest)
         with suppress(OSError):
             write_atomically(self.folder / digest, data)
         return data

@@ -54,9 +54,10 @@ def _fleet_state(record: Plain) -> None:
 def _member(record: Plain) -> None:
     if record.pop("wakings", None) is not None:
         record["steps"] = record["times"]
-    if (seat := record.get("seat")) and "outcome" not in seat:
-        refusal = seat["refusal"]
-        seat["outcome"] = "stored" if seat.pop("stored") else _OUTCOMES.get(refusal, "refused" if refusal else "open")
+    if (participation := record.get("seat")) and "outcome" not in participation:
+        refusal = participation["refusal"]
+        failure = _OUTCOMES.get(refusal, "refused" if refusal else "open")
+        participation["outcome"] = "stored" if participation.pop("stored") else failure
 
 
 _STEPS: dict[str, Callable[[Plain], None]] = {

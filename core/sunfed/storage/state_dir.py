@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 LEAST_FREE_BYTES, MODELS_OF_ROOM = 32e6, 5
 RECOVERED_SHARE = 1.25  # of that, so that a disk on the edge does not start and stop work
 RETRY_S = 10.0
-# The wait for the next spare doubles from the start. If the blobs in use have not changed, one a day is enough.
+# The wait for the next backup doubles from the start. If the blobs in use have not changed, one a day is enough.
 FIRST_BACKUP_S, BACKUP_EVERY_S = 30.0, HOUR_S
 COPYING_S = 5.0  # at a time, since the service answers nobody meanwhile
 RECHECK_S = 60.0
@@ -61,7 +61,7 @@ class _ServedBlobs(Blobs):
 
 
 class StateDir:
-    """With `expendable`, state that is damaged and has no spare is given up, so that the service still starts."""
+    """With `expendable`, state that is damaged and has no backup is given up, so that the service still starts."""
 
     def __init__(self, folder: Path, resources: ExitStack, expendable: bool) -> None:
         self.folder = folder
@@ -129,7 +129,7 @@ class StateDir:
         return bool(before) != bool(self.fault)
 
     def tidy(self, blobs_in_use: Callable[[], set[str]], sweep: bool) -> None:
-        """Call it when no job runs and all is committed. It costs nothing unless `sweep` is set or a spare is due."""
+        """Call it when no job runs and all is committed. It costs nothing unless `sweep` is set or a backup is due."""
         now_s = self.clock.now_s()
         if not (sweep or self.blobs.lost or now_s >= self._backup_at_s):
             return
@@ -174,13 +174,13 @@ class StateDir:
             logger.warning("%s could not be renewed: %s", self._backup.path, error)
 
     def _recover(self, in_use: set[str]) -> None:
-        """A lost blob has no copy, so it is newer than the spare state. If it is still needed, go back to that."""
+        """A lost blob has no copy, so it is newer than the backed-up state. If it is still needed, go back to that."""
         lost, self.blobs.lost = self.blobs.lost & in_use, set()
         if not lost or self.fault:
             return
         snapshot, path = self._backup.load(), self.blobs.folder / min(lost)
         if not snapshot or lost.issubset(snapshot.lost):
-            return logger.error("%s is damaged, and so is its spare. Put it back from a backup", path)
+            return logger.error("%s is damaged, and so is its backup. Put it back from a copy of your own", path)
         with suppress(OSError, sqlite3.OperationalError):  # the loss is met again
             self._go_back(snapshot)
             self.store.save(CLOCK, "mark", self.clock.mark())
@@ -192,16 +192,18 @@ class StateDir:
         path, snapshot = self.folder / FILE_NAME, self._backup.load()
         if not (store := _intact_store(self.folder)):
             if not (snapshot or expendable):
-                raise InputError(f"{path} is damaged and has no spare. Put a backup in its place, or move it away.")
+                raise InputError(
+                    f"{path} is damaged and has no backup. Put a copy of your own in its place, or move it away."
+                )
             for suffix in ("-shm", "-wal", ""):
                 with suppress(FileNotFoundError):
                     Path(f"{path}{suffix}").replace(f"{path}.damaged{suffix}")
             logger.error("%s is damaged. It is kept as %s.damaged, and a new one begun", path, FILE_NAME)
         self.store = store or Store(self.folder)
-        last, spare = _mark(self.store.rows()), _mark(snapshot.rows if snapshot else ())
-        # A database that is cut to nothing, or whose log is cut short, looks whole but is older than its spare.
-        behind = spare and (not last or last.now_s < spare.now_s)
-        self.clock = Clock(spare if behind else last)
+        last, backed_up = _mark(self.store.rows()), _mark(snapshot.rows if snapshot else ())
+        # A database that is cut to nothing, or whose log is cut short, looks whole but is older than its backup.
+        behind = backed_up and (not last or last.now_s < backed_up.now_s)
+        self.clock = Clock(backed_up if behind else last)
         if snapshot and behind:
             self._go_back(snapshot)
             logger.error("%s has lost its latest state. %s", path, self._age(snapshot))

@@ -85,7 +85,7 @@ def test_a_damaged_spare_is_written_again_and_loses_nothing(tmp_path, caplog):
 
 def test_with_no_spare_a_coordinator_refuses_to_start_and_a_node_starts_afresh(tmp_path):
     (tmp_path / FILE_NAME).write_bytes(b"not a database" * 100)
-    with pytest.raises(InputError, match="is damaged and has no spare"), opened(tmp_path):
+    with pytest.raises(InputError, match="is damaged and has no backup"), opened(tmp_path):
         pass
     with opened(tmp_path, expendable=True) as disk:
         assert disk.store.load("machine") == {}
@@ -121,7 +121,7 @@ def test_a_damaged_blob_with_no_copy_sends_the_service_back_but_only_once(tmp_pa
             serve(disk)
     with opened(tmp_path) as disk:
         serve(disk)
-    assert "and so is its spare" in caplog.text
+    assert "and so is its backup" in caplog.text
 
 
 def test_while_nothing_can_be_written_memory_is_bounded_and_afterwards_the_state_is_whole(tmp_path, monkeypatch):
