@@ -12,9 +12,10 @@ import time
 from pathlib import Path
 
 from sunfed.units import DAY_S, WH_J
+from sunfed_agent.control.costs import training_w
 from sunfed_emulator.devices import build_devices
 from sunfed_emulator.energy import oracle
-from sunfed_emulator.energy.budget_loop import simulate, training_w
+from sunfed_emulator.energy.budget_loop import simulate
 from sunfed_emulator.scenario import load_scenario
 
 RULES = {
@@ -43,7 +44,7 @@ def build(trace, settings):
 @functools.cache
 def best(trace, physics):
     scenario, device = build(trace, physics)
-    return oracle.best(device.supply, training_w(device), scenario.days * DAY_S)
+    return oracle.best(device.supply, training_w(device.profile), scenario.days * DAY_S)
 
 
 @functools.cache
@@ -51,7 +52,7 @@ def year(trace, settings):
     scenario, device = build(trace, settings)
     bound = best(trace, tuple(key for key in settings if key.startswith(("fleet.", "budget.suspend_w"))))
     supply, span_s, began_s = device.supply, scenario.days * DAY_S, time.process_time()
-    collections.deque(simulate(supply, scenario.budget, training_w(device), scenario.days), maxlen=0)
+    collections.deque(simulate(supply, scenario.budget, training_w(device.profile), scenario.days), maxlen=0)
     facts = supply.facts()
     return (
         100 * supply.off_s / span_s,

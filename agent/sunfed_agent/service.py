@@ -18,9 +18,10 @@ from sunfed.service.loop import Service
 from sunfed.units import DAY_S
 from sunfed_agent.board.cost_tables import chosen_table, note_table
 from sunfed_agent.board.suspend import Suspender
+from sunfed_agent.control.data_cap import REPORT_S
 from sunfed_agent.node.machine import Node
 from sunfed_agent.node.resources import NodeSetup
-from sunfed_agent.node.telemetry import REPORT_S, TelemetrySender
+from sunfed_agent.node.telemetry import TelemetrySender
 from sunfed_agent.node.with_sensor import SensingNode
 from sunfed_agent.power.sensor import Sensor
 from sunfed_agent.serving import Watcher

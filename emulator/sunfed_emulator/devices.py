@@ -10,6 +10,7 @@ from sunfed.config.cost_table import CostRow, Profile, Workload, load_profile
 from sunfed.config.radio import Radio
 from sunfed.records import seed_for
 from sunfed.units import DAY_S, WH_J
+from sunfed_agent.control.costs import upkeep_w
 from sunfed_emulator.hardware.settings import per_node
 from sunfed_emulator.hardware.supply import Supply
 from sunfed_emulator.hardware.wire import Wire
@@ -25,6 +26,7 @@ class Device(NamedTuple):
     supply: Supply
     wire: Wire
     profile: Profile
+    upkeep_w: float = 0.0  # the link's part of the supply's base load
 
 
 def city_profile(cycle_j: float, sample_cycles: float) -> Profile:
@@ -52,10 +54,16 @@ def build_devices(scenario: Scenario) -> list[Device]:
             capacity_j = rng.uniform(*city.battery_j)
             radio = radio._replace(transmit_w=rng.uniform(*city.transmit_w), payload_bits=city.payload_bits)
             profile = city_profile(rng.uniform(*city.cycle_j), rng.uniform(*city.sample_cycles) * fleet.work_scale)
+        link_w = 0.0
+        if scenario.has_overheads:
+            radio = radio._replace(tail_j=link.tail_j, tail_s=link.tail_s)
+            link_w = upkeep_w(radio) if link.upkeep else 0.0
+        else:
+            profile = profile.without_overheads()
         lit = on_panel(sun, panel_scale[index], fleet.covered_days)
-        supply = Supply(lit, capacity_j, base_load_w[index], fleet, scenario.budget)
+        supply = Supply(lit, capacity_j, base_load_w[index] + link_w, fleet, scenario.budget)
         name = f"node-{index + 1:0{len(str(nodes))}}"
-        devices.append(Device(name, supply, Wire(radio, link.jitter, seed), profile))
+        devices.append(Device(name, supply, Wire(radio, link.jitter, seed), profile, link_w))
     return devices
 
 

@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 HEADING = "# Resolved from "
 # Runs that differ in one of these are different runs, whoever chose the value.
 IDENTITY = ("method", "task.name", "seed", "fleet.nodes", "days", "rounds")
+# Defaults that have changed since the releases which did not record what was given.
+EARLY_DEFAULTS = {"fleet.overheads": False, "link.transmit_w": 2.0, "link.receive_w": 1.0}
 
 
 class Origin(NamedTuple):
@@ -51,7 +53,7 @@ def saved_scenario(asked: Scenario, folder: Path, origin: Origin | None) -> Scen
     old, new = dict(leaves(_table(saved))), dict(leaves(_table(asked)))
     differing = [key for key in dict.fromkeys([*IDENTITY, *old, *new]) if old.get(key) != new.get(key)]
     for key in differing:
-        if not origin or not _is_release_change(key, folder, origin):
+        if not origin or not _is_release_change(key, old.get(key), folder, origin):
             raise InputError(
                 f"{folder} holds a different run: its {key} is {old.get(key)!r}, not {new.get(key)!r}. "
                 f"Give --out a new folder, or give {path} as the scenario, with no --set, to go on with that run."
@@ -62,12 +64,14 @@ def saved_scenario(asked: Scenario, folder: Path, origin: Origin | None) -> Scen
     return saved
 
 
-def _is_release_change(key: str, folder: Path, origin: Origin) -> bool:
+def _is_release_change(key: str, saved: object, folder: Path, origin: Origin) -> bool:
     if key in origin.keys:
         return False
     heading = (folder / SETTINGS).read_text(encoding="utf-8-sig").partition("\n")[0]
     if heading.startswith(HEADING):
         return heading == origin.heading()
+    if key in EARLY_DEFAULTS and saved == EARLY_DEFAULTS[key]:
+        return True
     # Early releases did not record what was given. An unfinished run gets the benefit of the doubt.
     return key not in IDENTITY and holds_run(folder) and not (folder / SUMMARY).exists()
 

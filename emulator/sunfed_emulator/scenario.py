@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import Field, model_validator
 
-from sunfed.config.loader import Table, known_part, leaves, parse_overrides, read_toml, validate
+from sunfed.config.loader import Table, known_part, leaves, merge, parse_overrides, read_toml, validate
 from sunfed.config.task import TABLE_TASKS, ComputeSettings, TaskSettings, folder_fault
 from sunfed.errors import InputError
 from sunfed_agent.control.settings import BudgetSettings
@@ -35,6 +35,11 @@ class Scenario(Trial):
     link: LinkSettings = LinkSettings()
     budget: BudgetSettings = BudgetSettings()
     compute: ComputeSettings = ComputeSettings()
+
+    @property
+    def has_overheads(self) -> bool:
+        """ECA-FL's accounts have none."""
+        return self.fleet.overheads and not self.city
 
     @model_validator(mode="after")
     def _papers_have_no_allowance(self) -> "Scenario":
@@ -91,4 +96,4 @@ def read_scenario(path: Path) -> Table:
     known = known_part(Scenario, table)
     if unknown := sorted(dict(leaves(table)).keys() - dict(leaves(known)).keys()):
         _warn_once(f"{path.absolute()}: ignoring {', '.join(unknown)}, which this release does not have.")
-    return known
+    return merge({"fleet": {"overheads": False}}, known)  # a run from before that key was charged none

@@ -6,17 +6,20 @@ from typing import Any
 
 from sunfed import formatting
 from sunfed.units import DAY_S, HOUR_S, WH_J
+from sunfed_agent.control.costs import upkeep_bytes
 from sunfed_coordinator.report import accuracy
 from sunfed_emulator.devices import Device
 from sunfed_emulator.hardware.supply import Supply
 from sunfed_emulator.scenario import Scenario
 
 
-def common_facts(scenario: Scenario, devices: Sequence[Device], days: float) -> dict[str, Any]:
+def common_facts(scenario: Scenario, devices: Sequence[Device], days: float, turns: int = 0) -> dict[str, Any]:
     """What the hardware tells, whether or not a model is learnt."""
     supplies = [device.supply for device in devices]
     nodes, node_time_s = [supply.facts() for supply in supplies], len(devices) * days * DAY_S
     blackout_ratio = sum(supply.off_s for supply in supplies) / node_time_s
+    awake_s = [max(0.0, days * DAY_S - supply.off_s - supply.asleep_s) for supply in supplies]
+    connections = sum(1 + supply.naps + supply.blackouts for supply in supplies)
     sun_notes = dict.fromkeys(note for supply in supplies for note in supply.sun.notes)
     return {
         "method": scenario.method,
@@ -27,6 +30,8 @@ def common_facts(scenario: Scenario, devices: Sequence[Device], days: float) -> 
         "blackout_ratio": blackout_ratio,
         "awake_ratio": max(0.0, 1 - blackout_ratio - sum(supply.asleep_s for supply in supplies) / node_time_s),
         "learning_energy_j": sum(supply.learning_j for supply in supplies),
+        "upkeep_energy_j": sum(device.upkeep_w * span_s for device, span_s in zip(devices, awake_s, strict=True)),
+        "upkeep_bytes": round(upkeep_bytes(sum(awake_s), connections, turns)) if scenario.has_overheads else 0,
         "hours_slept": sum(node["hours_slept"] for node in nodes),
         "battery_cycles": sum(node["battery_cycles"] for node in nodes) / len(devices),
         "spilled_wh": sum(node["spilled_wh"] for node in nodes),

@@ -8,7 +8,7 @@ import pytest
 from sunfed.config.methods import SelectionSettings
 from sunfed.config.radio import Radio
 from sunfed.tensors import deltas
-from sunfed_agent.control.planner import work_cost
+from sunfed_agent.control.costs import work_cost
 from sunfed_coordinator import selection
 from sunfed_coordinator.aggregation.fedavg import Average
 from sunfed_coordinator.selection import Candidate, Occasion

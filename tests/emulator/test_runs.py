@@ -63,6 +63,7 @@ def test_an_interrupted_run_goes_on_where_it_was(tmp_path, monkeypatch, method):
         "rounds=40",
         "fleet.work_scale=200",
         "fleet.start_charge=1",
+        "link.upkeep=false",
         "solar.start=06-01",
         *plan,
     )

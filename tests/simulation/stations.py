@@ -7,7 +7,7 @@ from simulation.audit import Audit
 from simulation.disks import Disk, PowerCut, require
 from simulation.stand_ins import StandIn
 from sunfed import clock
-from sunfed.config.cost_table import CostRow, Profile
+from sunfed.config.cost_table import CostRow, Profile, StartupCosts
 from sunfed.config.radio import Radio
 from sunfed.protocol.events import Connected, Done, Reconfigured
 from sunfed.protocol.jobs import Failed, attempt
@@ -31,6 +31,7 @@ PROFILE = Profile(
     version=1,
     board="stand-in",
     source="assumed",
+    startup=StartupCosts(process_s=0, torch_s=0, engine_s=0),  # a stand-in starts at once
     rows=tuple(
         CostRow(work=work, batch=1, sample_s=0, gmac_s=gmac_s, extra_w=WORK_W)
         for work, gmac_s in (("train", 0.5), ("forward", 0.1), ("forward-int8", 0.1))

@@ -149,7 +149,8 @@ def _table(board: str, measurements: tuple[Measurement, ...], assumed: Profile) 
     else:
         profile = Profile(version=1, board=f"{board} (times measured, watts assumed)", source="assumed", rows=rows)
     heading = "# What learning costs on this board, above its idle load. Written by `sunfed profile`.\n"
-    return heading + tomli_w.dumps(profile.model_dump(mode="json"))
+    heading += "# Starting the worker and decoding large pictures are not measured: their assumed defaults apply.\n"
+    return heading + tomli_w.dumps(profile.model_dump(mode="json", exclude_unset=True))
 
 
 def _write(path: Path, text: str) -> None:

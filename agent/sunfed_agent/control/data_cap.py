@@ -10,6 +10,8 @@ MESSAGE_BYTES = 150
 PACKET_FACTOR = 1.06
 CONNECTION_BYTES = 8000  # handshakes, with a certificate each way
 KEEP_ALIVE_BYTES = 12_000_000  # a ping and its answer each minute
+REPORT_S = 900.0
+REPORT_BYTES = 800  # a status report with its rows, and the answer
 # Learning leaves this much for offers and reports, so that a node is still heard when it can no longer work.
 UPKEEP_BYTES = 6_000_000
 LAST_BYTES = 300_000  # for what still arrives after the node has fallen silent

@@ -3,6 +3,7 @@
 from sunfed.config.cost_table import Profile
 from sunfed.protocol.jobs import Cost
 from sunfed.records import Record
+from sunfed_agent.control.costs import FREE
 
 SMOOTHING = 0.3
 LEAST_FACTOR, MOST_FACTOR = 0.05, 50.0
@@ -16,12 +17,16 @@ class Correction(Record):
     time: float = 1.0
     power: float = 1.0
 
-    def after(self, planned: Cost, metered: Cost) -> "Correction":
-        """`planned` already includes this correction. Moves are geometric, so one odd job cannot swing it far."""
-        if planned.time_s < SHORTEST_JOB_S or min(planned.energy_j, metered.energy_j, metered.time_s) <= 0:
+    def after(self, planned: Cost, metered: Cost, startup: Cost = FREE) -> "Correction":
+        """`planned` already includes this correction. Moves are geometric, so one odd job cannot swing it far.
+
+        The meter saw the `startup` too. That is only an estimate, so a job that it outweighs teaches nothing.
+        """
+        energy_j, time_s = metered.energy_j - startup.energy_j, metered.time_s - startup.time_s
+        if planned.time_s < max(SHORTEST_JOB_S, startup.time_s) or min(planned.energy_j, energy_j, time_s) <= 0:
             return self
-        slower = metered.time_s / planned.time_s
-        hungrier = metered.energy_j / planned.energy_j / slower
+        slower = time_s / planned.time_s
+        hungrier = energy_j / planned.energy_j / slower
         return Correction(time=_moved(self.time, slower), power=_moved(self.power, hungrier))
 
 
@@ -35,7 +40,7 @@ class Corrections(Record):
         rows = []
         for row in profile.rows:
             by = self.train if row.work == "train" else self.forward
-            times_s = {"sample_s": row.sample_s * by.time, "gmac_s": row.gmac_s * by.time}
+            times_s = {name: getattr(row, name) * by.time for name in ("sample_s", "gmac_s", "mpix_s")}
             rows.append(row.changed(**times_s, extra_w=row.extra_w * by.power))
         return profile.changed(rows=tuple(rows))
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from sunfed.config import thresholds
 from sunfed.config.cost_table import Profile
-from sunfed.config.cost_table import Workload as ProfileWork
 from sunfed.config.methods import Recipe
 from sunfed.config.radio import Radio
 from sunfed.protocol.jobs import Cost, DataSummary
 from sunfed.protocol.model_card import ModelCard, Size, TrainConfig
+from sunfed_agent.control.costs import FREE, Needs, Startup, engine_cost, forward_cost, training_cost
 
 # The share of a pretrained model's arithmetic, from its end, beyond which training is not expected to gain more.
 USEFUL_DEPTH = 0.5
@@ -24,12 +24,18 @@ class Option(NamedTuple):
     samples: int
     config: TrainConfig | None = None
     gain: float = 1.0
+    needs: Needs = "model"
 
 
 class Plan(NamedTuple):
     option: Option
-    energy_j: float  # work and radio
+    energy_j: float  # start-up, work and radio
     latency_s: float  # radio alone
+    startup: Cost = FREE
+
+    @property
+    def job(self) -> Cost:
+        return self.startup + self.option.work
 
 
 class Limits(NamedTuple):
@@ -45,6 +51,7 @@ class Situation(NamedTuple):
     limits: Limits
     spill_j: float = 0.0
     overhead_j: float = 0.0
+    startup: Startup = Startup()
 
 
 def utility(config: TrainConfig) -> float:
@@ -70,17 +77,11 @@ def _capacity(config: TrainConfig) -> float:
     return 1 - config.prune * (0.25 if config.distill else 0.5)
 
 
-def work_cost(profile: Profile, work: ProfileWork, batch: int, macs: float, samples: float) -> Cost:
-    row = profile.row(work, batch)
-    time_s = samples * (row.sample_s + row.gmac_s * macs / 1e9)
-    return Cost(energy_j=time_s * row.extra_w, time_s=time_s)
-
-
 def wire_bytes(size: Size, int8: bool) -> int:
     return size.values * (1 if int8 else 4)
 
 
-def table(card: ModelCard, recipe: Recipe, profile: Profile, samples: int) -> list[Option]:
+def table(card: ModelCard, recipe: Recipe, profile: Profile, samples: int, picture_pixels: int = 0) -> list[Option]:
     """Cost every configuration that the recipe allows and the model supports, the most useful first."""
     sizes = [size for size in card.sizes if size.prune in recipe.prune] or [s for s in card.sizes if not s.prune]
     all_epochs = recipe.epochs
@@ -90,29 +91,28 @@ def table(card: ModelCard, recipe: Recipe, profile: Profile, samples: int) -> li
     for epochs, batch, size, int8, distill in itertools.product(
         all_epochs, recipe.batch, sizes, recipe.int8, recipe.distill
     ):
-        # A step costs three forward passes, and one where layers are frozen.
-        work = work_cost(profile, "train", batch, size.macs - 2 / 3 * size.frozen_macs, epochs * samples)
-        if distill:  # the teacher sees each sample once
-            work += work_cost(profile, "forward-int8" if int8 else "forward", batch, card.sizes[0].macs, samples)
         config = TrainConfig(
             epochs=epochs, batch=batch, prune=size.prune, int8=int8, distill=distill, frozen=size.frozen
         )
+        work = training_cost(profile, card, size, config, samples, picture_pixels)
         gain = expected_gain(config, size, card.pretrained) if recipe.course == "staged" else utility(config)
         options.append(Option(work, wire_bytes(size, int8), samples, config, gain))
     return sorted(options, key=lambda option: (-option.gain, option.work.energy_j, option.up_bytes))
 
 
 def fit(option: Option, situation: Situation) -> Plan | None:
-    radio, down_bytes, limits, _, _ = situation
-    energy_j = option.work.energy_j + radio.energy_j(down_bytes, option.up_bytes)
+    radio, down_bytes, limits = situation[:3]
+    startup: Cost = getattr(situation.startup, option.needs)
+    job_s = startup.time_s + option.work.time_s
+    energy_j = startup.energy_j + option.work.energy_j + radio.turn_j(down_bytes, option.up_bytes, job_s)
     latency_s = radio.latency_s(down_bytes, option.up_bytes)
     fits = (
         energy_j <= limits.energy_j
-        and option.work.time_s + latency_s <= limits.time_s
+        and job_s + latency_s <= limits.time_s
         and down_bytes + option.up_bytes <= limits.traffic_bytes
         and not (option.config and limits.epochs and option.config.epochs > limits.epochs)
     )
-    return Plan(option, energy_j, latency_s) if fits else None
+    return Plan(option, energy_j, latency_s, startup) if fits else None
 
 
 def gain_per_joule(plan: Plan, situation: Situation) -> float:
@@ -127,11 +127,12 @@ def _costs(option: Option) -> tuple[float, ...]:
 class Planner:
     def __init__(self, card: ModelCard, recipe: Recipe, profile: Profile, summary: DataSummary) -> None:
         self.card, self.recipe, self.profile, self.summary = card, recipe, profile, summary
-        self._sample = work_cost(profile, "forward", 64, card.sizes[0].macs, 1)
+        self._sample = forward_cost(profile, card, summary.picture_pixels)
 
     @cached_property
     def _table(self) -> list[Option]:
-        return table(self.card, self.recipe, self.profile, self.summary.samples) if self.summary.samples else []
+        samples, pixels = self.summary.samples, self.summary.picture_pixels
+        return table(self.card, self.recipe, self.profile, samples, pixels) if samples else []
 
     @cached_property
     def _front(self) -> list[Option]:
@@ -144,7 +145,9 @@ class Planner:
 
     @property
     def pass_j(self) -> float:
-        return self._sample.energy_j * (self.summary.samples + self.summary.held_out)
+        """What a new backbone costs this node: its engine, and a forward pass over all the data."""
+        samples = self.summary.samples + self.summary.held_out
+        return engine_cost(self.profile, self.card).energy_j + self._sample.energy_j * samples
 
     def train(self, situation: Situation, only: TrainConfig | None = None) -> Plan | None:
         options = [option for option in self._table if option.config == only] if only else self._front
@@ -155,11 +158,13 @@ class Planner:
 
     def forward(self, wanted: int, least: int, up_bytes: int, situation: Situation) -> Plan | None:
         """As many of the wanted forward passes as fit."""
-        radio, down_bytes, limits, _, _ = situation
+        (radio, down_bytes, limits), startup = situation[:3], situation.startup.engine
+        fixed_j = startup.energy_j + radio.turn_j(down_bytes, up_bytes, radio.tail_s)  # the dearest pause
+        fixed_s = startup.time_s + radio.latency_s(down_bytes, up_bytes)
         room = min(
-            (limits.energy_j - radio.energy_j(down_bytes, up_bytes)) / max(self._sample.energy_j, 1e-12),
-            (limits.time_s - radio.latency_s(down_bytes, up_bytes)) / max(self._sample.time_s, 1e-12),
+            (limits.energy_j - fixed_j) / max(self._sample.energy_j, 1e-12),
+            (limits.time_s - fixed_s) / max(self._sample.time_s, 1e-12),
         )
         samples = int(max(min(wanted, 0.999 * room), min(wanted, least)))
         cost = Cost(energy_j=samples * self._sample.energy_j, time_s=samples * self._sample.time_s)
-        return fit(Option(cost, up_bytes, samples), situation)
+        return fit(Option(cost, up_bytes, samples, needs="engine" if samples else "process"), situation)

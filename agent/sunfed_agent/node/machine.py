@@ -100,7 +100,7 @@ class Node(Timed):
                 assignment = assignment.changed(missing=tuple(other for other in assignment.missing if other != blob))
                 self._keep_models(assignment, job_builder.arrived(assignment))
             case Done(result):
-                self._collect(result, running.end())
+                self._collect(result, running.end(result))
             case Connected():
                 self._out += self.resources.allowance.add(CONNECTION_BYTES, now_s)
                 self._ask_at_once()
@@ -199,7 +199,7 @@ class Node(Timed):
             uploaded = result.stock.books != self.resources.local.stock.books
             self._note_data(result.stock, **({"gathered_s": self._now_s} if uploaded else {}))
         if outcome.metered and outcome.whole and work and (metered_as := WORK[work].metered_as):
-            self.resources.correct(metered_as, plan.option.work, outcome.metered)
+            self.resources.correct(metered_as, plan, outcome.metered)
         assignment = assignment.changed(spent=spent)
         if not result.update:
             reason = spent.reason or "too few samples are ready to leave the node"
@@ -228,6 +228,7 @@ class Node(Timed):
             sleep := self.resources.budget.plan_suspend(self.resources.reading, self._now_s)
         ):
             self._awake_at_s = self._now_s + sleep.duration_s
+            self.resources.worker.closed()
             self.running.meter.mark(None, self._now_s)  # sleep must not pass for the idle load
             self._out += [Log(Slept(duration_s=sleep.duration_s, reason=sleep.reason)), Suspend(*sleep)]
             self._due(self._awake_at_s)

@@ -17,6 +17,7 @@ from sunfed.protocol.messages import FeatureStatus, Offer
 from sunfed.units import DAY_S, HOUR_S
 from sunfed_agent.control import window
 from sunfed_agent.control.budget import Budget, Margin
+from sunfed_agent.control.costs import WorkerState
 from sunfed_agent.control.data_cap import DataCap, Traffic
 from sunfed_agent.control.planner import Limits, Plan, Planner, Situation, wire_bytes
 from sunfed_agent.control.settings import BudgetSettings
@@ -52,6 +53,7 @@ class Resources:
         tallies = (HourTotals.model_validate(value) for key, value in saved.items() if key.startswith("hour/"))
         self.budget = Budget(setup.budget, tallies)
         self.allowance = DataCap(setup.budget.monthly_mb * 1e6, Traffic.model_validate(saved.get("traffic", {})))
+        self.worker = WorkerState()
         self.reading, self.now_s = Reading(None, None, None, None), 0.0
         self.local: LocalState = LocalState.model_validate(saved.get("knowledge", {}))
         self._know(self.local)
@@ -82,9 +84,10 @@ class Resources:
             self._know(local)
         self._act(Save("knowledge", local))
 
-    def correct(self, kind: Literal["train", "forward"], planned: Cost, metered: Cost) -> None:
+    def correct(self, kind: Literal["train", "forward"], plan: Plan, metered: Cost) -> None:
         corrections = self.local.corrections
-        self.learn(corrections=corrections.changed(**{kind: getattr(corrections, kind).after(planned, metered)}))
+        moved = getattr(corrections, kind).after(plan.option.work, metered, plan.startup)
+        self.learn(corrections=corrections.changed(**{kind: moved}))
 
     def note_backoff(self, backoff: Backoff) -> None:
         if backoff != self.backoff:
@@ -180,6 +183,8 @@ class Resources:
             self._terms_digest, self._planner = terms.digest(), Planner(terms.card, recipe, profile, local.stock)
 
     def _plan(self, planner: Planner, situation: Situation, assignment: Assignment | None) -> Plan | None:
+        startup = self.worker.startup(planner.profile, planner.card, self.now_s, self._is_new_backbone(assignment))
+        situation = situation._replace(startup=startup)
         if not (assignment and assignment.invitation.work):
             return planner.train(situation)
         if assignment.config:  # it resumes from a checkpoint, and stops at the deadline with what it has
@@ -191,6 +196,12 @@ class Resources:
         cached = bool(uploads and backbone and uploads[0].generation == backbone.model)
         situation = situation._replace(limits=limits, overhead_j=invitation.overhead_j)
         return kind.plan(planner, situation, cached)
+
+    def _is_new_backbone(self, assignment: Assignment | None) -> bool:
+        if not (assignment and (backbone := assignment.invitation.routes.get("backbone"))):
+            return False
+        has_uploads = any(book.generation == backbone.model for book in self.local.stock.books)
+        return not (has_uploads or self.worker.has_engine(backbone.model))
 
     def _features(self) -> FeatureStatus | None:
         terms, summary, gathered_s = self.local.terms, self.local.stock, self.local.gathered_s

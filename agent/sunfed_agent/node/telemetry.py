@@ -39,11 +39,10 @@ from sunfed.protocol.messages import (
     Status,
 )
 from sunfed.records import Keyed, Record
-from sunfed_agent.control.data_cap import KEEP_ALIVE_BYTES, UPKEEP_BYTES
+from sunfed_agent.control.data_cap import KEEP_ALIVE_BYTES, REPORT_S, UPKEEP_BYTES
 from sunfed_agent.node.machine import Node
 from sunfed_agent.node.state import JOURNAL, OutboxCursor
 
-REPORT_S = 900.0
 THRIFTY_REPORT_S = 3600.0  # once the allowance's share for upkeep is nearly spent
 FIRST_RETRY_S = 15.0
 NEWS_S, NEWS_BURST = 60.0, 5  # a turn is reported at once, but in the long run only this often

@@ -12,6 +12,14 @@ from sunfed.records import Amount, Record
 
 Workload = Literal["train", "forward", "forward-int8"]
 
+# How the worker behaves. The cost model must know it too, and imports neither the worker nor NumPy.
+WARM_S = 180.0  # importing torch costs seconds, so the worker outlives a pause between rounds
+AFTER_SCAN_S = 15.0  # most scans are followed by no work
+DECODED_BYTES = 64 << 20  # of pictures, kept in memory
+SMALL_MACS = 20_000_000  # below this, reading a sample costs as much as the network does
+KEPT_ENGINES = 3  # on disk: the generation that serves, one that is to follow it, and one to spare
+PROFILED_PX = (320, 240)  # the pictures that `sunfed profile` reads, so `sample_s` covers decoding that much
+
 
 class CostRow(Record):
     """A sample takes `sample_s`, plus `gmac_s` for each billion multiply-adds of the model's forward pass."""
@@ -20,14 +28,25 @@ class CostRow(Record):
     batch: Annotated[int, Field(ge=1)]
     sample_s: Amount
     gmac_s: Amount
+    mpix_s: Amount = 0.012  # to decode each megapixel beyond `PROFILED_PX`; the default is assumed
     extra_w: Amount  # above the idle load
+
+
+class StartupCosts(Record):
+    """What comes before a job's first sample. The defaults are assumed, for an Orin Nano."""
+
+    process_s: Amount = 3.0
+    torch_s: Amount = 12.0  # to import it and start the GPU
+    extra_w: Amount = 3.3  # during those two
+    engine_s: Amount = 60.0  # for each new backbone, at the watts of forward passes
 
 
 class Profile(Record):
     version: Literal[1]
     board: str
-    source: Literal["measured", "assumed"]  # of the joules, so it is "assumed" unless the watts were measured too
+    source: Literal["measured", "assumed"]  # of the rows' joules, so it is "assumed" unless the watts were measured too
     rows: tuple[CostRow, ...]
+    startup: StartupCosts = StartupCosts()
 
     @model_validator(mode="after")
     def _complete(self) -> "Profile":
@@ -42,8 +61,13 @@ class Profile(Record):
         return next((row for row in reversed(rows) if row.batch <= batch), rows[0])
 
     def scaled(self, factor: float) -> "Profile":
+        """As if the model were that much dearer. Decoding and starting cost the same for any model."""
         rows = (row.changed(sample_s=row.sample_s * factor, gmac_s=row.gmac_s * factor) for row in self.rows)
         return self.changed(rows=tuple(rows))
+
+    def without_overheads(self) -> "Profile":
+        rows = tuple(row.changed(mpix_s=0.0) for row in self.rows)
+        return self.changed(rows=rows, startup=StartupCosts(process_s=0, torch_s=0, engine_s=0))
 
 
 def _bundled() -> dict[str, Path]:

@@ -1,5 +1,6 @@
-"""What a link costs in time and energy: ECA-FL's communication model (its sections 3.4 and 3.5.2)."""
+"""What a link costs in time and energy: ECA-FL's communication model (its sections 3.4 and 3.5.2), and a tail."""
 
+import math
 from typing import NamedTuple
 
 from pydantic import Field
@@ -7,14 +8,17 @@ from pydantic import Field
 from sunfed.records import Amount, Record
 
 SIGNAL_BITS = 512  # a device's state, sent once a round
+KEEP_ALIVE_S = 60  # of silence, after which a node pings the broker
 
 
 class RadioSettings(Record):
-    """The watts are assumed, for an LTE modem, above its idle load."""
+    """The defaults are assumed, for an LTE modem, above its idle load."""
 
     rate_bps: float = Field(10e6, ge=1000, description="The link's rate, for planning")
-    transmit_w: Amount = Field(2.0, description="Extra draw while sending; the default is assumed")
-    receive_w: Amount = Field(1.0, description="Extra draw while receiving; the default is assumed")
+    transmit_w: Amount = Field(3.5, description="Extra draw while sending; the default is assumed")
+    receive_w: Amount = Field(1.6, description="Extra draw while receiving; the default is assumed")
+    tail_j: Amount = Field(12.6, description="Energy to stay connected after a packet; assumed for LTE, 0 for a cable")
+    tail_s: float = Field(11.6, gt=0, le=KEEP_ALIVE_S, description="How long that lasts; the default is assumed")
 
 
 class Radio(NamedTuple):
@@ -22,6 +26,8 @@ class Radio(NamedTuple):
     transmit_w: float
     receive_w: float
     payload_bits: float | None = None  # counts every model and update as this size, as the paper does
+    tail_j: float = 0.0
+    tail_s: float = 1.0
 
     def bits(self, size_bytes: float) -> float:
         return 8 * size_bytes if self.payload_bits is None or not size_bytes else self.payload_bits
@@ -33,3 +39,17 @@ class Radio(NamedTuple):
         # The paper's printed fraction has a misplaced brace; this is the form whose units are joules.
         sent_bits = self.bits(up_bytes) + SIGNAL_BITS
         return (self.receive_w * self.bits(down_bytes) + self.transmit_w * sent_bits) / self.rate_bps
+
+    def burst_j(self, silence_s: float = math.inf) -> float:
+        """The tail that traffic after this much silence adds to the idle load.
+
+        That load has a tail for each keep-alive, and traffic puts the next one off, so only the difference counts.
+        After a long silence it is the mean over where in the keep-alives' cycle the traffic falls.
+        """
+        if silence_s >= KEEP_ALIVE_S:
+            return self.tail_j * (1 - self.tail_s / KEEP_ALIVE_S) / 2
+        return self.tail_j * (min(1.0, silence_s / self.tail_s) - silence_s / KEEP_ALIVE_S)
+
+    def turn_j(self, down_bytes: float, up_bytes: float, work_s: float) -> float:
+        """A turn has two bursts: the offer with its download, and the update once the work is done."""
+        return self.energy_j(down_bytes, up_bytes) + self.burst_j() + self.burst_j(work_s)

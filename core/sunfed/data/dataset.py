@@ -46,6 +46,10 @@ class Dataset(ABC):
         """Return the rows that pass a check much cheaper than reading them."""
         return rows
 
+    def picture_pixels(self, rows: np.ndarray) -> int:
+        """Return the mean size of the pictures that reading must decode, or 0 if it decodes none."""
+        return 0
+
     def stamps(self, rows: np.ndarray) -> np.ndarray:
         """Return a number for each sample that changes when the sample may have."""
         self._stamp(rows[self._stamps[rows] == UNREADABLE])

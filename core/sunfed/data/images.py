@@ -13,6 +13,7 @@ from typing import TypeVar
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from sunfed.config.cost_table import DECODED_BYTES
 from sunfed.config.task import IMAGE_SUFFIXES
 from sunfed.data import signatures
 from sunfed.data.dataset import UNREADABLE, Dataset, Identities, Inputs, key_of
@@ -21,7 +22,7 @@ from sunfed.errors import DataUnavailable, InputError
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-CACHE_BYTES = 64 << 20
+SIZED_PICTURES = 32  # whose headers are read to tell the mean size
 SIGNATURE_SOURCE_PX = 64
 
 
@@ -82,6 +83,7 @@ class ImageFolder(Dataset):
         self.reader = reader
         self._cache: dict[tuple[int, int | None], np.ndarray | None] = {}
         self._cached_bytes = 0
+        self._sizes: dict[int, tuple[int, int] | None] = {}
         count = len(self.paths)  # an emulator identifies each file to deal it, and again for its node
         self._known = Identities(
             np.zeros(count, np.uint64), np.full(count, np.nan), np.zeros((count, signatures.PICTURE_BYTES), np.uint8)
@@ -89,6 +91,13 @@ class ImageFolder(Dataset):
 
     def usable(self, rows: np.ndarray) -> np.ndarray:
         return rows[np.array([bool(self.reader.attempt(self.paths[row], _size_in_header)) for row in rows], bool)]
+
+    def picture_pixels(self, rows: np.ndarray) -> int:
+        spread = rows[:: max(1, len(rows) // SIZED_PICTURES)].tolist()
+        for row in set(spread) - self._sizes.keys():
+            self._sizes[row] = self.reader.attempt(self.paths[row], _size_in_header)
+        pixels = [size[0] * size[1] for row in spread if (size := self._sizes[row])]
+        return sum(pixels) // max(1, len(pixels))
 
     def read(self, rows: np.ndarray, image_px: int | None) -> tuple[np.ndarray, Inputs]:
         images = {row: image for row in rows.tolist() if (image := self._image(row, image_px)) is not None}
@@ -120,7 +129,7 @@ class ImageFolder(Dataset):
         image = self.reader.attempt(self.paths[row], lambda path: decode(path, image_px))
         size_bytes = 0 if image is None else image.nbytes
         # Nothing is evicted: every pass visits every image, so replacing entries would gain no hits.
-        if self._cached_bytes + size_bytes <= CACHE_BYTES:
+        if self._cached_bytes + size_bytes <= DECODED_BYTES:
             self._cache[row, image_px] = image
             self._cached_bytes += size_bytes
         return image

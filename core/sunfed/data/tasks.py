@@ -7,14 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from sunfed.config.task import BUILT_IN, TaskSettings, WorkerConfig
+from sunfed.config.task import BUILT_IN, MLP, TaskSettings, WorkerConfig
 from sunfed.data.custom_task import CustomTask
 from sunfed.data.dataset import Architecture, Arrays, Dataset, Split, Task, ranks_in_class
 from sunfed.data.images import ImageFolder, ImageReader, class_folders
 from sunfed.errors import InputError
 from sunfed.storage.blobs import write_atomically
 
-MLP = "mlp"
 PAPER_MODEL = "resnet18.tv_in1k"
 FOLDER_MODEL = "vit_small_patch14_dinov2.lvd142m"
 TEST_EVERY = 5  # one sample in five is held out

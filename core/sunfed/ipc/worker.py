@@ -10,6 +10,7 @@ from pathlib import Path
 import msgpack
 from pydantic import TypeAdapter
 
+from sunfed.config.cost_table import AFTER_SCAN_S, WARM_S
 from sunfed.config.task import Shard, WorkerConfig
 from sunfed.ipc.child import Child, Exited, OnDemand
 from sunfed.protocol.jobs import Cost, Failed, ScanData, WorkerResult
@@ -17,8 +18,6 @@ from sunfed.records import Record
 from sunfed.units import HOUR_S
 
 COMMAND = (sys.executable, "-m", "sunfed.entrypoints.worker")
-WARM_S = 180.0  # importing torch costs seconds, so the child outlives a pause between rounds
-AFTER_SCAN_S = 15.0  # most scans are followed by no work
 # A job has hung when it takes no step for this long, plus a multiple of its planned time. The first step may have to
 # wait for an engine to be built. A job that is only slow is left to the node, which has the meter and the deadline.
 SILENT_S, SILENT_PLANS = 900.0, 2

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sunfed.config.task import ComputeSettings, TaskSettings
+from sunfed.config.task import MLP, ComputeSettings, TaskSettings
 from sunfed.data.custom_task import OWN, CustomTask
-from sunfed.data.tasks import MLP
 from sunfed.errors import InputError
 from sunfed.protocol.model_card import ModelCard
 from sunfed.runtime import int8, perceptron

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from sunfed.config.cost_table import PROFILED_PX
 from sunfed.config.methods import Recipe
 from sunfed.data.dataset import Architecture, Dataset
 from sunfed.data.images import decode
@@ -24,7 +25,7 @@ from sunfed.tensors.codec import CLASSES, pack_names
 
 ARCHITECTURE = "resnet18"  # with random weights, which cost what trained ones do
 NAMES = ("a", "b")
-PHOTOS, PHOTO_PX = 64, (320, 240)
+PHOTOS = 64
 WARM_UP_STEPS = 2
 
 Report = Callable[[Measurement], None]
@@ -38,7 +39,7 @@ class _Photos(Dataset):
         self._paths = [str(folder / f"{index}.jpg") for index in range(PHOTOS)]
         for path in self._paths:
             coarse = Image.fromarray(random.integers(0, 256, (30, 40, 3), np.uint8))
-            coarse.resize(PHOTO_PX, Image.Resampling.BICUBIC).save(path)
+            coarse.resize(PROFILED_PX, Image.Resampling.BICUBIC).save(path)
         super().__init__(NAMES, np.arange(PHOTOS) % len(NAMES))
 
     def read(self, rows: np.ndarray, image_px: int | None) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -66,7 +67,7 @@ class _Stopwatch:
 def _run_case(engine: Engine, data: Dataset, case: BenchCase, span_s: float, report: Report) -> None:
     architecture = Architecture(ARCHITECTURE, image_px=case.image_px)
     network = build(architecture, len(NAMES))
-    model, macs = network.arrays() | {CLASSES: pack_names(NAMES)}, sum(count_macs(network).values())
+    model, macs = network.arrays() | {CLASSES: pack_names(NAMES)}, count_macs(network).total
     sizes, scale = (Size(prune=0, macs=macs, values=0),), {"mean": (0.5,) * 3, "std": (0.25,) * 3}
     card = ModelCard(task="profile", **architecture._asdict(), **scale, features=network.head.in_features, sizes=sizes)
     config = TrainConfig(epochs=1000, batch=case.batch)

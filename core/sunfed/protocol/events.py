@@ -76,6 +76,7 @@ class Run(NamedTuple):
 
     job: Record
     cost: Cost | None = None
+    startup_s: float = 0.0  # the part of its time that comes before the first sample
 
 
 class Stop(NamedTuple):

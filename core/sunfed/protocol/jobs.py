@@ -55,6 +55,7 @@ class DataSummary(Record):
     classes: Classes = ()
     ledger: Digest | None = None  # the sample index, with each sample's split; None if nothing is held out
     books: tuple[GenerationUploads, ...] = ()  # newest first
+    picture_pixels: Count = 0  # the mean size of its picture files
     releasable: Count = 0  # samples that first statistics would cover
     # The rest is for the newest generation.
     backlog: Count = 0  # changes that the next statistics would cover

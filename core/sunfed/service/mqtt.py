@@ -14,13 +14,13 @@ import paho.mqtt.client as mqtt
 from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
 from sunfed.config.loader import Location
+from sunfed.config.radio import KEEP_ALIVE_S
 from sunfed.errors import InputError
 from sunfed.protocol.messages import COORDINATOR
 from sunfed.records import Name, Record
 
 logger = logging.getLogger(__name__)
 
-KEEP_ALIVE_S = 60
 CONNECT_S = 20.0  # a modem that was idle takes seconds to carry its first packet
 POLL_S = 10.0  # traffic wakes the thread at once, so this only paces the keep-alive
 FIRST_RETRY_S, LONGEST_RETRY_S = 1.0, 120.0

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from sunfed.units import DAY_S, HOUR_S, WH_J
 from sunfed_agent.control.budget import SAMPLE_S, Budget
 from sunfed_agent.control.settings import BudgetSettings
-from sunfed_emulator.devices import Device
 from sunfed_emulator.hardware.supply import Supply
 
 STEPS = round(HOUR_S / SAMPLE_S)
@@ -23,10 +22,6 @@ class Hour(NamedTuple):
     learning_j: float
     asleep_s: float
     off_s: float
-
-
-def training_w(device: Device) -> float:
-    return device.profile.row("train", 64).extra_w
 
 
 def simulate(supply: Supply, settings: BudgetSettings, train_w: float, days: int) -> Iterator[Hour]:

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sunfed.units import DAY_S, HOUR_S, WH_J
+from sunfed_agent.control.costs import training_w
 from sunfed_coordinator.report import figures
 from sunfed_coordinator.report.page import write_sections
 from sunfed_coordinator.report.page_data import Section
 from sunfed_emulator.devices import Device, build_devices
 from sunfed_emulator.energy import oracle
-from sunfed_emulator.energy.budget_loop import simulate, training_w
+from sunfed_emulator.energy.budget_loop import simulate
 from sunfed_emulator.scenario import Scenario
 from sunfed_emulator.summary import caveats, common_facts, describe
 
@@ -42,7 +43,7 @@ def run(
         writer = csv.writer(file)
         writer.writerow(["node", *Row._fields])
         for index, device in enumerate(devices):
-            best = oracle.best(device.supply, training_w(device), scenario.days * DAY_S)
+            best = oracle.best(device.supply, training_w(device.profile), scenario.days * DAY_S)
             rows = []
             for row in _rows(device, scenario):
                 rows.append(row)
@@ -66,7 +67,7 @@ def run(
 
 def _rows(device: Device, scenario: Scenario) -> Iterator[Row]:
     sun_j = spilled_j = learning_j = asleep_s = off_s = 0.0
-    for index, hour in enumerate(simulate(device.supply, scenario.budget, training_w(device), scenario.days)):
+    for index, hour in enumerate(simulate(device.supply, scenario.budget, training_w(device.profile), scenario.days)):
         yield Row(
             round(index / 24, 4),
             _hourly(hour.stored_j),

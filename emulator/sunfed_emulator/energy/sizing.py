@@ -11,11 +11,12 @@ from pydantic import Field
 from sunfed.errors import InputError
 from sunfed.records import Record, Share
 from sunfed.units import DAY_S, WH_J
+from sunfed_agent.control.costs import training_w
 from sunfed_coordinator.report import figures
 from sunfed_coordinator.report.page import write_sections
 from sunfed_coordinator.report.page_data import Section
 from sunfed_emulator.devices import build_devices, on_panel
-from sunfed_emulator.energy.budget_loop import simulate, training_w
+from sunfed_emulator.energy.budget_loop import simulate
 from sunfed_emulator.hardware.supply import Supply
 from sunfed_emulator.scenario import Scenario
 from sunfed_emulator.summary import frost_notes
@@ -56,7 +57,8 @@ class Site:
             (device,), self.rated = build_devices(scenario.changed(solar=scenario.solar.changed(panel_w=1))), True
         except InputError:  # any other fault is raised again
             (device,), self.rated = build_devices(scenario.changed(solar=scenario.solar.changed(daily_wh=1))), False
-        self._sun, self.load_w, self._train_w = device.supply.sun, device.supply.base_load_w, training_w(device)
+        self._sun, self._train_w = device.supply.sun, training_w(device.profile)
+        self.load_w, self.upkeep_w = device.supply.base_load_w, device.upkeep_w
         self.train_wh, first = scenario.fleet.train_wh or 0.0, round(-self._sun.begin_s / self._sun.step_s)
         in_run = self._sun.power_w[first : first + round(scenario.days * DAY_S / self._sun.step_s)]
         self._unit_wh = sum(in_run) * self._sun.step_s / WH_J / scenario.days
@@ -64,7 +66,7 @@ class Site:
         self._need_wh = 24 * self.load_w + self.train_wh
         if not self._unit_wh:
             raise InputError(f"solar.trace = {scenario.solar.trace!r} has no sun in the run. Give a trace that has.")
-        if not self._need_wh:
+        if self.load_w == self.upkeep_w and not self.train_wh:
             raise InputError("The node needs no energy. Give --load-w or --train-wh a value above 0.")
         if self.train_wh > 24 * self._train_w:
             raise InputError(
@@ -127,9 +129,10 @@ def _first(panels: list[float], trial: Callable[[float], Design | None], near: i
 def describe(site: Site) -> dict[str, str]:
     needs, trace = site.needs, site.scenario.solar.trace
     training = f"{site.train_wh:g} Wh a day, on at least {100 * needs.train_days:g}% of days"
+    upkeep = f", and {site.upkeep_w:.2g} W for the link's keep-alives and reports" if site.upkeep_w else ""
     return {
         "Sun": f"{Path(trace if isinstance(trace, str) else trace[0]).name}, {site.scenario.days} days",
-        "Load": f"{site.load_w:g} W",
+        "Load": f"{site.load_w - site.upkeep_w:g} W{upkeep}",
         "Awake": f"at least {100 * needs.awake:g}% of the time, with no blackout",
         "Training": training if site.train_wh else "none",
     }

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from sunfed.protocol.events import Connected, Done, Machine, Run
-from sunfed.protocol.jobs import Cost
 from sunfed.protocol.messages import Message
 from sunfed.records import Record
 from sunfed.service.host import Host, Ports
 from sunfed.storage.blobs import Blobs
 from sunfed.storage.store import Store
 from sunfed_agent.control.budget import SAMPLE_S
+from sunfed_agent.control.costs import FREE
 from sunfed_agent.control.settings import BudgetSettings
 from sunfed_agent.node.machine import Node
 from sunfed_agent.node.resources import NodeSetup
@@ -22,8 +22,6 @@ from sunfed_emulator.fleet.storage import MemoryInbox
 
 # Does a job for real, up to the given share of it, and delivers its result.
 JobFunction = Callable[[Record, float, Callable[[Record], None]], None]
-
-_FREE = Cost(energy_j=0, time_s=0)
 
 
 @dataclass(frozen=True)
@@ -65,11 +63,11 @@ class EmulatedHost:
 
     def start(self, run: Run) -> None:
         job = self._job = _Job(run, self._clock.now_s)
-        self._clock.at(job.started_s + (run.cost or _FREE).time_s, partial(self._finish, job, 1.0))
+        self._clock.at(job.started_s + (run.cost or FREE).time_s, partial(self._finish, job, 1.0))
 
     def stop(self) -> None:
-        if (job := self._job) and job.run.cost and job.run.cost.time_s:
-            share = (self._clock.now_s - job.started_s) / job.run.cost.time_s
+        if (job := self._job) and job.run.cost and (work_s := job.run.cost.time_s - job.run.startup_s) > 0:
+            share = max(0.0, self._clock.now_s - job.started_s - job.run.startup_s) / work_s
             self._clock.at(self._clock.now_s, partial(self._finish, job, share))
 
     def _suspend(self, duration_s: float) -> None:

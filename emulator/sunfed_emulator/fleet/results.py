@@ -22,7 +22,9 @@ def summarise(fleet: Fleet, stored: StoredFleet) -> dict[str, Any]:
     updates_by_node = Counter(update.node for update in updates if update.work != "check")
     learning_rounds = sum(round_.work != "check" for round_ in rounds)
     reached = (round_.number for round_ in rounds if (_accuracy(round_) or 0) >= scenario.target_accuracy)
-    return common_facts(scenario, devices, fleet.clock.now_s / DAY_S) | {
+    by_node = _by_node(fleet)
+    turns = sum(node["sat_out"] + sum(node["configurations"].values()) for node in by_node.values())
+    return common_facts(scenario, devices, fleet.clock.now_s / DAY_S, turns) | {
         "rounds": len(rounds),
         **findings.facts(stored),
         "rounds_to_target": next(reached, None),
@@ -34,7 +36,7 @@ def summarise(fleet: Fleet, stored: StoredFleet) -> dict[str, Any]:
         **dict(fleet.totals()),
         "work_scale": scenario.fleet.work_scale,
         "model": progress.adopted.weights.model if progress and progress.adopted else None,
-        "by_node": _by_node(fleet),
+        "by_node": by_node,
     }
 
 

@@ -33,6 +33,7 @@ class FleetSettings(Record):
         None, description="A list of each node's own data folder; `task.data` is then the coordinator's alone"
     )
     work_scale: float = Field(1, gt=0, le=1e9, description="Multiplies the time and energy of training")
+    overheads: bool = Field(True, description="False charges for arithmetic and transfers alone, as `[city]` does")
     start_charge: Share = Field(0.5, description="Charge at the start")
     restart_charge: float = Field(0.10, gt=0, le=1, description="Charge at which a node comes back from a blackout")
     efficiency: float = Field(0.95, gt=0, le=1, description="Of charging, and again of discharging")
@@ -75,6 +76,7 @@ class LinkSettings(RadioSettings):
     )
     spread: Amount = Field(0, le=2, description="Rates are log-normal about `rate_bps`, with this sigma between nodes")
     jitter: Amount = Field(0, le=2, description="The same between one node's rounds")
+    upkeep: bool = Field(True, description="Add keep-alives and reports to the base load; false if that holds them")
 
 
 def per_node(value: ValueT | tuple[ValueT, ...], nodes: int, key: str) -> tuple[ValueT, ...]:

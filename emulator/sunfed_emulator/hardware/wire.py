@@ -4,7 +4,7 @@ import math
 from functools import lru_cache
 from statistics import NormalDist
 
-from sunfed.config.radio import SIGNAL_BITS, Radio
+from sunfed.config.radio import KEEP_ALIVE_S, SIGNAL_BITS, Radio
 from sunfed.protocol.messages import Invitation, Message, Offer, Terms, Update
 from sunfed.records import seed_for
 
@@ -18,6 +18,7 @@ class Wire:
         self.radio = lru_cache(maxsize=1)(self._radio_in_turn)
         self.bytes_up = self.bytes_down = 0.0
         self._up_free_s = self._down_free_s = 0.0
+        self._silent_from_s = -float(KEEP_ALIVE_S)
         self._offer = self._invitation = self._update = -1  # the latest that was billed
         self._patch_share = 1.0
 
@@ -27,14 +28,20 @@ class Wire:
         bits, paid_bits = self._bits(message, size_bytes, radio.payload_bits)
         self.bytes_up += bits / 8
         self._up_free_s = max(now_s, self._up_free_s) + bits / radio.rate_bps
-        return self._up_free_s, radio.transmit_w * paid_bits / radio.rate_bps
+        return self._up_free_s, radio.transmit_w * paid_bits / radio.rate_bps + self._tail_j(now_s, self._up_free_s)
 
     def down(self, message: Message, size_bytes: int, turn: int, now_s: float) -> tuple[float, float]:
         radio = self.radio(turn)
         bits, paid_bits = self._bits(message, size_bytes, radio.payload_bits)
         self.bytes_down += bits / 8
         self._down_free_s = max(now_s, self._down_free_s) + bits / radio.rate_bps
-        return self._down_free_s, radio.receive_w * paid_bits / radio.rate_bps
+        return self._down_free_s, radio.receive_w * paid_bits / radio.rate_bps + self._tail_j(now_s, self._down_free_s)
+
+    def _tail_j(self, now_s: float, end_s: float) -> float:
+        silence_s = now_s - self._silent_from_s
+        if end_s > self._silent_from_s:
+            self._silent_from_s = end_s
+        return self._radio.burst_j(silence_s) if silence_s > 0 else 0.0
 
     def _radio_in_turn(self, turn: int) -> Radio:
         if not self._jitter:

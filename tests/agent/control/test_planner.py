@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sunfed.config.cost_table import CostRow, Profile, load_profile
+from sunfed.config.cost_table import CostRow, Profile, StartupCosts, load_profile
 from sunfed.config.methods import Recipe
 from sunfed.config.radio import Radio
 from sunfed.protocol.jobs import DataSummary
@@ -26,7 +26,7 @@ def flat_profile():
     """10 W; a GMAC takes 3 ms to train, 1 ms forward and half of that in INT8."""
     seconds = {"train": 0.003, "forward": 0.001, "forward-int8": 0.0005}
     rows = (CostRow(work=work, batch=1, sample_s=0, gmac_s=gmac_s, extra_w=10) for work, gmac_s in seconds.items())
-    return Profile(version=1, board="test", source="assumed", rows=tuple(rows))
+    return Profile(version=1, board="test", source="assumed", rows=tuple(rows), startup=StartupCosts(engine_s=0))
 
 
 def test_a_configuration_costs_what_was_worked_out_by_hand():

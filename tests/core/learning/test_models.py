@@ -100,7 +100,38 @@ def test_pruning_lowers_macs_and_names_what_it_kept(created, engine, images, mak
 
 def test_macs_by_hand():
     backbone = nn.Sequential(nn.Conv1d(2, 4, 3), nn.Flatten(), nn.Linear(32, 6))
-    assert sum(count_macs(Network(backbone, (2, 10), 5)).values()) == 8 * 4 * 2 * 3 + 32 * 6 + 6 * 5
+    assert count_macs(Network(backbone, (2, 10), 5)) == (8 * 4 * 2 * 3 + 32 * 6 + 6 * 5, 0)
+
+
+class Written(nn.Module):
+    """Takes 5 tokens of 8 values."""
+
+    def __init__(self, step, layer=None):
+        super().__init__()
+        self.step, self.layer, self.weight = step, layer, nn.Parameter(torch.ones(8, 8))
+
+    def forward(self, tokens):
+        return self.step(self, tokens).mean(1)
+
+
+@pytest.mark.parametrize(
+    ("step", "layer", "macs"),
+    [
+        (lambda it, x: functional.linear(x, it.weight), None, 5 * 64),
+        (lambda it, x: x @ it.weight, None, 5 * 64),
+        (lambda it, x: functional.conv1d(x.mT, it.weight[..., None]).mT, None, 5 * 64),
+        (lambda it, x: functional.scaled_dot_product_attention(*[x[None]] * 3)[0], None, 2 * 5 * 5 * 8),
+        (lambda it, x: it.layer(x, x, x)[0], nn.MultiheadAttention(8, 2, batch_first=True), 4 * 5 * 64 + 400),
+        (lambda it, x: it.layer(x), nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 8 * 5 * 64 + 400),
+        (lambda it, x: it.layer(x)[0], nn.LSTM(8, 8, batch_first=True), 5 * 4 * 2 * 64),
+    ],
+    ids=["linear", "matmul", "conv", "attention", "multi-head", "encoder", "lstm"],
+)
+def test_macs_count_functions_and_fused_layers_and_tell_the_frozen_ones(step, layer, macs):
+    network = Network(Written(step, layer), (5, 8), 3)
+    assert count_macs(network).total == macs + 8 * 3
+    network.backbone.requires_grad_(False)
+    assert count_macs(network) == (macs + 8 * 3, macs)
 
 
 def test_a_graph_that_torch_pruning_would_never_finish_is_refused(created, engine, images):

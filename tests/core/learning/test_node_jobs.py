@@ -386,3 +386,10 @@ def test_the_exact_statistics_of_release_0_2_0_become_the_sums_that_stay_on_the_
     moments = site.gather()
     site.assert_matches_its_files(moments)
     assert site.passes - passes == moments.counts.sum() - passes
+
+
+def test_a_scan_tells_the_mean_size_of_the_pictures(tmp_path):
+    site = Site(tmp_path)
+    for index, path in enumerate(site.add("fox", 20)[:5]):
+        Image.new("RGB", (40, 10), (index, 0, 0)).save(path)
+    assert site.survey().picture_pixels == site.trainer().run(ScanData()).picture_pixels == (5 * 400 + 15 * 16) // 20

@@ -11,6 +11,7 @@ EAGER = {
     "fleet": {"nodes": 1, "work_scale": 8000},
     "recipe": {"course": "fedavg", "epochs": 1, "batch": 64, "prune": 0, "int8": False, "distill": False},
     "round": {"gather_s": 1},
+    "link": {"tail_j": 0},  # the loop sends no offers
 }
 
 

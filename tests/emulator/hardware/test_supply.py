@@ -99,7 +99,7 @@ def test_a_mixed_fleet():
         "link.rate_bps=[1e3,1e6]",
     )
     small, large = devices("fleet.nodes=2", 'fleet.profile=["orin-nano","orin-nano"]', *lists)
-    assert (large.supply.battery.capacity_j, large.supply.base_load_w) == (200 * WH, 7)
+    assert (large.supply.battery.capacity_j, large.supply.base_load_w) == (200 * WH, 7 + large.upkeep_w)
     assert (small.wire.radio(0).rate_bps, large.wire.radio(0).rate_bps) == (1e3, 1e6)
     assert sum(large.supply.sun.power_w) == pytest.approx(2 * sum(small.supply.sun.power_w))
 

@@ -16,9 +16,9 @@ import numpy as np
 from filelock import FileLock
 from pydantic import ValidationError
 
-from sunfed.config.task import ComputeSettings
+from sunfed.config.cost_table import KEPT_ENGINES
+from sunfed.config.task import MLP, ComputeSettings
 from sunfed.data.dataset import Dataset
-from sunfed.data.tasks import MLP
 from sunfed.errors import InputError
 from sunfed.learning.batches import Loader, require_shape
 from sunfed.protocol.model_card import ModelCard
@@ -36,7 +36,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 FOLDER = "engines-v1"
-KEPT_GENERATIONS = 3  # on disk: the one that serves, one that is to follow it, and one to spare
 IMAGE_BATCH, TABLE_BATCH = 16, 1024
 EXAMPLES = 8  # of the node's own samples, which join the probes when a faster runtime is checked against float32
 RANGE_SAMPLES, MIN_RANGE_SAMPLES = 64, 16
@@ -167,7 +166,7 @@ class Extractor:
         """Return a generation's folder, and delete those used longest ago. A board's clock cannot tell which."""
         order = self.folder / "order"
         before = order.read_text(errors="replace").split() if order.exists() else []
-        kept = list(dict.fromkeys([key, *before]))[:KEPT_GENERATIONS]
+        kept = list(dict.fromkeys([key, *before]))[:KEPT_ENGINES]
         if kept != before:
             write_atomically(order, " ".join(kept).encode())
         for path in self.folder.iterdir():

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from sunfed.config.cost_table import SMALL_MACS
 from sunfed.config.task import ComputeSettings
 from sunfed.data.dataset import Arrays
 from sunfed.errors import InputError
@@ -30,7 +31,6 @@ logger = logging.getLogger(__name__)
 
 FLOAT, INT8, DYNAMIC, TORCH, TENSORRT = "onnx-float", "onnx-int8", "onnx-int8-dynamic", "torch", "tensorrt"
 
-SMALL_MACS = 20_000_000  # below this, reading a sample costs as much as the network does
 CALIBRATION_PROBES, CHECK_PROBES, TIMED_SAMPLES = 16, 8, 8
 # At this disagreement with float32, rounding has added 4% to the features' variance.
 TOLERANCE = 0.2

@@ -31,6 +31,7 @@ def summarise_data(
         classes=tuple(classes[label] for label in np.unique(samples.labels)),
         ledger=index,
         books=books,
+        picture_pixels=context.dataset("train").picture_pixels(samples.rows),
     )
     if not width:
         return summary

@@ -31,7 +31,8 @@ def run(context: JobContext, job: ScanData, shard: Shard | None) -> DataSummary:
         labels = data.labels[data.usable(rows)]
         require_data(task, filled=len(labels) < len(rows))
         classes = tuple(data.classes[label] for label in np.unique(labels))
-        return DataSummary(samples=len(labels), classes=classes, books=job.stock.books)  # what was released stays known
+        counted = DataSummary(samples=len(labels), classes=classes, picture_pixels=data.picture_pixels(rows))
+        return counted.changed(books=job.stock.books)  # what was released stays known
     digest = job.stock.ledger if _is_intact(context, job.stock.ledger) else None
     old = context.ledger(digest)
     if (index := old.extended(data, rows, job.held_out)) is not old:

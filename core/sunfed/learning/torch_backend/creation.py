@@ -89,14 +89,13 @@ def _sizes(network: Network, recipe: Recipe, staged: bool) -> Iterator[Size]:
 
 def _size(network: Network, ratio: float, depth: int, staged: bool) -> Size:
     macs = count_macs(network)
-    frozen = [layer for layer in macs if layer is not network.head and not next(layer.parameters()).requires_grad]
     sent = (
         (weight for weight in network.parameters() if weight.requires_grad) if staged else network.state_dict().values()
     )
     return Size(
         prune=ratio,
         frozen=depth,
-        macs=sum(macs.values()),
-        frozen_macs=sum(macs[layer] for layer in frozen),
+        macs=macs.total,
+        frozen_macs=macs.frozen,
         values=sum(tensor.numel() for tensor in sent),
     )

@@ -1,14 +1,19 @@
 """A model is a backbone that gives a feature vector, and a head with a row for each class."""
 
+import math
 from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
 
+from sunfed.config.task import MLP
 from sunfed.data import custom_task
 from sunfed.data.dataset import Architecture
-from sunfed.data.tasks import MLP
 from sunfed.errors import PeerError
 from sunfed.learning.numpy_backend.mlp import widths_of
 from sunfed.tensors import head
@@ -119,20 +124,34 @@ def _without_classifier(module: nn.Module, sample_shape: tuple[int, ...]) -> nn.
     return module
 
 
-def count_macs(network: Network) -> dict[nn.Module, int]:
-    """Return the multiply-adds of one sample in each layer that multiplies its input by matrices or kernels."""
-    counts: dict[nn.Module, int] = {}
+class Macs(NamedTuple):
+    total: int
+    frozen: int  # in operations that no gradient passes through
 
-    def count(layer: nn.Module, _: object, output: torch.Tensor | tuple[torch.Tensor, ...]) -> None:
-        result = output[0] if isinstance(output, tuple) else output
-        weights = [weight for weight in layer.parameters() if weight.ndim > 1]
-        channels = result.shape[-1] if isinstance(output, tuple) else len(weights[0])
-        counts[layer] = counts.get(layer, 0) + result.numel() // channels * sum(map(torch.numel, weights))
 
-    kinds = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear, nn.RNNBase, nn.MultiheadAttention)
-    hooks = [layer.register_forward_hook(count) for layer in network.modules() if isinstance(layer, kinds)]
-    with torch.no_grad():
-        network.eval()(network.example())
-    for hook in hooks:
-        hook.remove()
-    return counts
+class _FrozenFlops(TorchFunctionMode):
+    def __init__(self, counter: FlopCounterMode) -> None:
+        super().__init__()
+        self._counter, self.flops = counter, 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = self._counter.get_total_flops()
+        output = func(*args, **(kwargs or {}))
+        if flops := self._counter.get_total_flops() - before:
+            parts = output if isinstance(output, tuple | list) else (output,)
+            self.flops += 0 if any(getattr(part, "requires_grad", False) for part in parts) else flops
+        return output
+
+
+def count_macs(network: Network) -> Macs:
+    """Return one sample's multiply-adds in products of matrices and kernels, whether layers or functions make them."""
+    by_vector = {torch.ops.aten.mv: lambda matrix, *_, **__: 2 * math.prod(matrix)}
+    counter = FlopCounterMode(display=False, custom_mapping=by_vector)
+    # The counter cannot see into the fused kernels for attention and recurrent layers.
+    fused, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
+    try:
+        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), counter, _FrozenFlops(counter) as frozen:
+            network.eval()(network.example())
+    finally:
+        torch.backends.mkldnn.enabled = fused
+    return Macs(counter.get_total_flops() // 2, frozen.flops // 2)
