@@ -96,7 +96,9 @@ class StandIn:
     def step(self, job, before, int8, samples, extra):
         rng, before = np.random.default_rng(job.seed), dict(sorted(before.items()))
         after = {name: values + rng.normal(0, 0.01, values.shape).astype(np.float32) for name, values in before.items()}
-        update, owed = deltas.make_update(before, after, {}, int8, self.read(job.residual) if job.residual else {})
+        update, owed = deltas.make_update(
+            before, after, {}, job.card.precision(int8), self.read(job.residual) if job.residual else {}
+        )
         residual = self.write(owed) if owed else None
         return WorkResult(update=self.write(self.spoil(update | extra)), samples=samples, residual=residual)
 

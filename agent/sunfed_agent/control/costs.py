@@ -39,9 +39,7 @@ def training_cost(
     # Pictures that fit the worker's cache are decoded once, and the rest in every pass.
     uncached = max(0, samples - cost_table.DECODED_BYTES // (3 * (card.image_px or 1) ** 2))
     mpix = (samples + (config.epochs + config.distill - 1) * uncached) * _extra_mpix(picture_pixels)
-    # A step costs three forward passes, and one where layers are frozen.
-    macs = size.macs - 2 / 3 * size.frozen_macs
-    cost = work_cost(profile, "train", config.batch, macs, config.epochs * samples, mpix)
+    cost = work_cost(profile, "train", config.batch, size.macs, config.epochs * samples, mpix)
     if config.distill:  # the teacher sees each sample once
         teacher: Workload = "forward-int8" if config.int8 else "forward"
         cost += work_cost(profile, teacher, config.batch, card.sizes[0].macs, samples)

@@ -15,6 +15,8 @@ REPORT_BYTES = 800  # a status report with its rows, and the answer
 # Learning leaves this much for offers and reports, so that a node is still heard when it can no longer work.
 UPKEEP_BYTES = 6_000_000
 LAST_BYTES = 300_000  # for what still arrives after the node has fallen silent
+# Gradient steps leave this share of the allowance for new data, and use at most the other share in any week.
+RESERVED_SHARE, WEEKLY_SHARE = 1 / 3, 1 / 5
 FIRST_STEP_BYTES, LAST_STEP_BYTES = 16_000, 1_000_000
 
 
@@ -51,8 +53,8 @@ class DataCap:
         booking = Save("traffic", Traffic(by_day=tuple(self._by_day.items())))
         return [booking, Mute((today + 1) * DAY_S)] if self.is_spent else [booking]
 
-    def used_bytes(self, now_s: float) -> int:
-        first_day = now_s // DAY_S - KEPT_DAYS
+    def used_bytes(self, now_s: float, days: int = KEPT_DAYS) -> int:
+        first_day = now_s // DAY_S - days
         booked_bytes = sum(used for day, used in self._by_day.items() if day > first_day)
         return booked_bytes - self._prepaid_bytes * (self._day > first_day)
 
@@ -60,6 +62,11 @@ class DataCap:
         """The payload that learning may still move; negative once it has moved too much."""
         left_bytes = self._left_bytes(now_s) - UPKEEP_BYTES
         return int(left_bytes / (PACKET_FACTOR + 0.01))  # the rest is for each chunk's request and headers
+
+    def paced_bytes(self, now_s: float) -> int:
+        """The part of `spare_bytes` that gradient steps may move now."""
+        weekly_bytes = (WEEKLY_SHARE * self.monthly_bytes - self.used_bytes(now_s, days=7)) / PACKET_FACTOR
+        return int(min(weekly_bytes, self.spare_bytes(now_s) - RESERVED_SHARE * self.monthly_bytes))
 
     def _left_bytes(self, now_s: float) -> float:
         return self.monthly_bytes - KEEP_ALIVE_BYTES - self.used_bytes(now_s)

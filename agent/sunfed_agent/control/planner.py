@@ -11,11 +11,8 @@ from sunfed.config.cost_table import Profile
 from sunfed.config.methods import Recipe
 from sunfed.config.radio import Radio
 from sunfed.protocol.jobs import Cost, DataSummary
-from sunfed.protocol.model_card import ModelCard, Size, TrainConfig
+from sunfed.protocol.model_card import BITS, ModelCard, Precision, TrainConfig
 from sunfed_agent.control.costs import FREE, Needs, Startup, engine_cost, forward_cost, training_cost
-
-# The share of a pretrained model's arithmetic, from its end, beyond which training is not expected to gain more.
-USEFUL_DEPTH = 0.5
 
 
 class Option(NamedTuple):
@@ -50,7 +47,7 @@ class Situation(NamedTuple):
     down_bytes: int
     limits: Limits
     spill_j: float = 0.0
-    overhead_j: float = 0.0
+    share: float = 1.0  # of the weights that train
     startup: Startup = Startup()
 
 
@@ -64,40 +61,39 @@ def utility(config: TrainConfig) -> float:
     return math.log2(1 + config.epochs) * _capacity(config) * (1 + 0.01 * math.log2(config.batch))
 
 
-def expected_gain(config: TrainConfig, size: Size, pretrained: bool) -> float:
+def expected_gain(config: TrainConfig) -> float:
     """The staged course's prior for what a configuration gains, up to a factor. Smaller batches take more steps."""
-    steps = math.log2(1 + config.epochs * math.sqrt(32 / config.batch))
-    if not pretrained:
-        return steps * _capacity(config)
-    depth = min(USEFUL_DEPTH, 1 - size.frozen_macs / max(size.macs, 1))
-    return steps * _capacity(config) ** 4 * math.sqrt(depth)  # pruning also disturbs the features that the head reads
+    return math.log2(1 + config.epochs * math.sqrt(32 / config.batch)) * _capacity(config)
 
 
 def _capacity(config: TrainConfig) -> float:
     return 1 - config.prune * (0.25 if config.distill else 0.5)
 
 
-def wire_bytes(size: Size, int8: bool) -> int:
-    return size.values * (1 if int8 else 4)
+def wire_bytes(values: int, precision: Precision) -> int:
+    return values * BITS[precision] // 8
 
 
 def table(card: ModelCard, recipe: Recipe, profile: Profile, samples: int, picture_pixels: int = 0) -> list[Option]:
     """Cost every configuration that the recipe allows and the model supports, the most useful first."""
-    sizes = [size for size in card.sizes if size.prune in recipe.prune] or [s for s in card.sizes if not s.prune]
-    all_epochs = recipe.epochs
     if card.split_head:
-        samples, all_epochs = thresholds.tuning_samples(samples), (min(all_epochs),)
+        samples, recipe = thresholds.tuning_samples(samples), _for_fine_tuning(recipe)
+    sizes = [size for size in card.sizes if size.prune in recipe.prune and not size.frozen] or card.sizes[:1]
     options = []
     for epochs, batch, size, int8, distill in itertools.product(
-        all_epochs, recipe.batch, sizes, recipe.int8, recipe.distill
+        recipe.epochs, recipe.batch, sizes, recipe.int8, recipe.distill
     ):
-        config = TrainConfig(
-            epochs=epochs, batch=batch, prune=size.prune, int8=int8, distill=distill, frozen=size.frozen
-        )
+        config = TrainConfig(epochs=epochs, batch=batch, prune=size.prune, int8=int8, distill=distill)
         work = training_cost(profile, card, size, config, samples, picture_pixels)
-        gain = expected_gain(config, size, card.pretrained) if recipe.course == "staged" else utility(config)
-        options.append(Option(work, wire_bytes(size, int8), samples, config, gain))
+        gain = expected_gain(config) if recipe.course == "staged" else utility(config)
+        options.append(Option(work, wire_bytes(size.values, card.precision(int8)), samples, config, gain))
     return sorted(options, key=lambda option: (-option.gain, option.work.energy_j, option.up_bytes))
+
+
+def _for_fine_tuning(recipe: Recipe) -> Recipe:
+    """Every node takes the same kind of step, since the coordinator's trials choose one rate for all."""
+    batch = min(recipe.batch, key=lambda batch: abs(batch - thresholds.TUNING_BATCH))
+    return recipe.changed(epochs=(min(recipe.epochs),), batch=(batch,), prune=(0.0,), distill=(min(recipe.distill),))
 
 
 def fit(option: Option, situation: Situation) -> Plan | None:
@@ -115,9 +111,15 @@ def fit(option: Option, situation: Situation) -> Plan | None:
     return Plan(option, energy_j, latency_s, startup) if fits else None
 
 
-def gain_per_joule(plan: Plan, situation: Situation) -> float:
-    """Energy that would spill is lost whether it is spent or not, so a plan saves nothing by using less of it."""
-    return plan.option.gain / (max(plan.energy_j, situation.spill_j, 1e-9) + situation.overhead_j)
+def gain_per_cost(plan: Plan, situation: Situation) -> float:
+    """Joules and bytes are each priced as a share of what is left of them, so the scarcer one decides.
+
+    Energy that would spill is lost whether it is spent or not, so a plan saves nothing by using less of it.
+    """
+    limits = situation.limits
+    byte_j = min(limits.energy_j, 1e12) / max(limits.traffic_bytes, 1)
+    bytes_j = byte_j * (situation.down_bytes + plan.option.up_bytes)
+    return plan.option.gain / (max(plan.energy_j, situation.spill_j, 1e-9) + bytes_j)
 
 
 def _costs(option: Option) -> tuple[float, ...]:
@@ -143,6 +145,11 @@ class Planner:
                 front.append(option)
         return front
 
+    @cached_property
+    def precision(self) -> Precision:
+        """The shortest form in which differences may travel."""
+        return self.card.precision(True in self.recipe.int8)
+
     @property
     def pass_j(self) -> float:
         """What a new backbone costs this node: its engine, and a forward pass over all the data."""
@@ -151,10 +158,12 @@ class Planner:
 
     def train(self, situation: Situation, only: TrainConfig | None = None) -> Plan | None:
         options = [option for option in self._table if option.config == only] if only else self._front
+        if situation.share < 1:
+            options = [option._replace(up_bytes=round(situation.share * option.up_bytes)) for option in options]
         plans = filter(None, (fit(option, situation) for option in options))
         if self.recipe.course == "fedavg":
             return next(plans, None)
-        return max(plans, key=lambda plan: gain_per_joule(plan, situation), default=None)
+        return max(plans, key=lambda plan: gain_per_cost(plan, situation), default=None)
 
     def forward(self, wanted: int, least: int, up_bytes: int, situation: Situation) -> Plan | None:
         """As many of the wanted forward passes as fit."""

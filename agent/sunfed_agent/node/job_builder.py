@@ -88,6 +88,7 @@ def work_job(
         stock=summary,
         max_samples=option.samples,
         config=option.config,
+        tuning=invitation.tuning,
         seed=seed_for(terms.seed, name, invitation.round),
         residual=state.residuals.get(invitation.work),
         ranges=invitation.ranges,

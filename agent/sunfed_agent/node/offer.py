@@ -81,5 +81,5 @@ class OpenOffer:
         return self._resources.offer(state, self.opening_s(state.earliest_s), serving, self.introduced)
 
 
-def _standing(offer: Offer) -> tuple[bool, bool]:
-    return offer.margin_j > 0, offer.cost_j is not None
+def _standing(offer: Offer) -> tuple[bool, bool, bool]:
+    return offer.margin_j > 0, offer.bytes_for_steps > 0, offer.cost_j is not None

@@ -110,6 +110,11 @@ class Resources:
     def spare_bytes(self) -> int:
         return self.allowance.spare_bytes(self.now_s)
 
+    def _bytes_for(self, work: str) -> int:
+        terms = self.local.terms
+        is_paced = terms and terms.recipe.course == "staged" and WORK[work].is_paced
+        return self.allowance.paced_bytes(self.now_s) if is_paced else self.spare_bytes()
+
     def choose(self, turn: int, down_bytes: int, assignment: Assignment | None) -> Choice:
         """Plan an assignment's work or, with none, the training to offer."""
         margin, summary = self.margin(), self.local.stock
@@ -118,7 +123,8 @@ class Resources:
         if not (self._planner and summary.samples):
             reason, code = self.local.problem or "there is no training data", self.local.problem_code
             return Choice(margin, None, reason, code or codes.FEW_SAMPLES)
-        if paused := self.backoff.reason(self.now_s, assignment.invitation.work if assignment else "train"):
+        work = (assignment and assignment.invitation.work) or "train"
+        if paused := self.backoff.reason(self.now_s, work):
             return Choice(margin, None, paused, codes.PAUSED)
         if summary.samples < MIN_CLASS_SAMPLES:
             return Choice(
@@ -127,26 +133,28 @@ class Resources:
                 f"an update would expose its {summary.samples} samples; {MIN_CLASS_SAMPLES} are needed",
                 codes.FEW_SAMPLES,
             )
-        limits = Limits(margin.energy_j, traffic_bytes=self.spare_bytes())
+        limits = Limits(margin.energy_j, traffic_bytes=self._bytes_for(work))
         situation = Situation(self._setup.radio(turn), down_bytes, limits, margin.spill_j)
         if plan := self._plan(self._planner, situation, assignment):
             return Choice(margin, plan)
         unmetered = situation._replace(limits=limits._replace(traffic_bytes=math.inf))
         if self._plan(self._planner, unmetered, assignment):
             left_mb, monthly_mb = max(0, limits.traffic_bytes) / 1e6, self._setup.budget.monthly_mb
-            return Choice(
-                margin,
-                None,
-                f"only {left_mb:.0f} MB of the month's {monthly_mb:.0f} MB are left to use",
-                codes.NO_BYTES,
-            )
+            is_paced = limits.traffic_bytes < self.spare_bytes()
+            left = "may go to training this week" if is_paced else "are left to use"
+            reason = f"only {left_mb:.0f} MB of the month's {monthly_mb:.0f} MB {left}"
+            return Choice(margin, None, reason, codes.NO_BYTES)
         in_time = f" and {max(0, assignment.deadline_s - self.now_s):.0f} s" if assignment else ""
         return Choice(margin, None, f"no configuration fits in {margin.energy_j:.3g} J{in_time}", codes.NO_ENERGY)
 
     def offer(self, state: NodeState, opened_s: float, serving: str | None, introduced: bool) -> Offer:
         terms, summary, radio = self.local.terms, self.local.stock, self._setup.radio(state.turn)
-        model_bytes = wire_bytes(terms.card.sizes[0], int8=False) if terms else 0
-        down_bytes = model_bytes // 4 if terms and state.held and True in terms.recipe.int8 else model_bytes
+        values = terms.card.sizes[0].values if terms else 0
+        model_bytes = wire_bytes(values, "exact")
+        down_bytes = wire_bytes(values, self._planner.precision) if self._planner and state.held else model_bytes
+        spare_bytes, step_bytes = (
+            min(max(0, left), 1 << 48) for left in (self.spare_bytes(), self._bytes_for("train"))
+        )
         margin, plan, reason, code = self.choose(state.turn, down_bytes, None)
         earliest_s = self.budget.earliest_next_s(opened_s, self.now_s, margin.energy_j > 0)
         return Offer(
@@ -154,7 +162,8 @@ class Resources:
             terms=self._terms_digest,
             stored_j=self.reading.stored_j,
             margin_j=margin.energy_j,
-            spare_bytes=min(max(0, self.spare_bytes()), 1 << 48),
+            spare_bytes=spare_bytes,
+            step_bytes=step_bytes if step_bytes < spare_bytes else None,
             link_bps=radio.rate_bps,
             samples=summary.samples,
             latency_s=plan.latency_s if plan else radio.latency_s(down_bytes, model_bytes),
@@ -194,7 +203,7 @@ class Resources:
         limits = situation.limits._replace(time_s=time_s, epochs=invitation.max_epochs)
         backbone = invitation.routes.get("backbone")
         cached = bool(uploads and backbone and uploads[0].generation == backbone.model)
-        situation = situation._replace(limits=limits, overhead_j=invitation.overhead_j)
+        situation = situation._replace(limits=limits, share=invitation.tuning.share if invitation.tuning else 1.0)
         return kind.plan(planner, situation, cached)
 
     def _is_new_backbone(self, assignment: Assignment | None) -> bool:

@@ -60,7 +60,7 @@ def run(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
 def _decide(job: Aggregate, progress: GlobalState, difference: Difference | None) -> tuple[GlobalState, str]:
     """Later models have seen more, so one is adopted unless it is worse than the stage's best beyond chance.
 
-    A new backbone costs every node a download, and cannot be judged for a site that is away, so it must be better.
+    A new backbone needs a head of its own, and cannot be judged for a site that is away, so it must be better.
     """
     candidate, adopted, lead = progress.candidate, progress.adopted, progress.lead
     assert candidate and adopted
@@ -71,7 +71,10 @@ def _decide(job: Aggregate, progress: GlobalState, difference: Difference | None
     elif progress.steps:
         progress = progress.changed(stale=progress.stale + 1)
     is_new_backbone = candidate.backbone is not None and not progress.generation_is_adopted
-    needed = max(error, 1e-9) if is_new_backbone else max(lead or 0.0, 0.0) - error
+    needed = max(lead or 0.0, 0.0) - error
+    if is_new_backbone:  # once fine-tuning has shown that it pays, any gain will do
+        trial = progress.tuning
+        needed = max(job.trial.course.least_gain, 1e-9 if trial and (trial.blocks or trial.has_gained) else error)
     if lost := set(adopted.weights.classes).intersection(job.classes).difference(candidate.weights.classes):
         return progress, f"the candidate was not adopted, since it lacks {some(sorted(lost))}"
     if gain < needed - 1e-12:

@@ -44,7 +44,7 @@ def run(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
     smooth = fedavg.moving_average(fedavg.averaged(memory), trainable, progress.steps, AVERAGE_DECAY)
     memory |= {f"mean/{name}": values for name, values in smooth.items()}
     progress = progress.changed(
-        head=publish(blobs, weights | trainable, progress.head, True in job.trial.recipe.int8),
+        head=publish(blobs, weights | trainable, progress.head, job.card.precision(True in job.trial.recipe.int8)),
         optimiser=write(blobs, memory),
         steps=steps,
         serial=progress.serial + 1,
@@ -58,11 +58,11 @@ def trainable(linear: Tensors, seed: int) -> Tensors:
     if head.HIDDEN_WEIGHT in linear:
         return linear
     classes, width = linear[head.WEIGHT].shape
-    drawn = np.random.default_rng(seed_for("head", seed)).uniform(-1, 1, (thresholds.HEAD_WIDTH, width)) / np.sqrt(
-        width
-    )
+    # Two values alone compress to almost nothing.
+    signs = np.random.default_rng(seed_for("head", seed)).choice([-1, 1], (thresholds.HEAD_WIDTH, width))
+    drawn = signs * 2.0 ** round(np.log2(1 / np.sqrt(3 * width)))
     return linear | {
-        head.HIDDEN_WEIGHT: drawn.astype(np.float16).astype(np.float32),  # zero low bytes compress to nothing
+        head.HIDDEN_WEIGHT: drawn.astype(np.float32),
         head.HIDDEN_BIAS: np.zeros(thresholds.HEAD_WIDTH, np.float32),
         head.OUT_WEIGHT: np.zeros((classes, thresholds.HEAD_WIDTH), np.float32),
     }

@@ -11,12 +11,14 @@ import numpy as np
 
 from sunfed.tensors import head
 from sunfed.tensors.codec import CLASSES, Tensors, pack_names
+from sunfed.tensors.deltas import on_int8_grid
 from sunfed.tensors.sketch import Sketch
 
 SHRINKAGE = 0.5  # times features per sample: the less data, the less the covariance is trusted
 LEAST_SHRINKAGE = 1e-3
 # Gaussian logits are far too sure of themselves. This scale lets a trained layer be added to them.
 LOGIT_SCALE = 0.15
+MEAN_HEAD_SCALE = 17.0  # the logit of a feature vector of typical length that points straight at its class
 
 
 class Pooled(NamedTuple):
@@ -70,3 +72,14 @@ def solve(total: Pooled, classes: Sequence[str], standard: Tensors) -> Tensors:
     names = {CLASSES: pack_names(classes), head.COUNTS: np.rint(counts).astype(np.int64)}
     linear = {head.WEIGHT: LOGIT_SCALE * weight, head.BIAS: LOGIT_SCALE * bias}
     return standard | {name: values.astype(np.float32) for name, values in linear.items()} | names
+
+
+def class_mean_head(total: Pooled) -> Tensors:
+    """Return the head for fine-tuning. Unlike LDA's, it leaves the features much to gain by moving to their class."""
+    centre = total.means.mean(axis=0)
+    spokes = total.means - centre
+    lengths = np.linalg.norm(spokes, axis=1, keepdims=True)
+    spread = np.sqrt(np.trace(total.covariance) + np.square(lengths).mean()) + 1e-12
+    weight = (MEAN_HEAD_SCALE / spread * spokes / (lengths + 1e-12)).astype(np.float32)
+    weight = np.multiply(*on_int8_grid(weight))
+    return {head.WEIGHT: weight, head.BIAS: (-weight @ centre).astype(np.float32), CLASSES: pack_names(total.classes)}

@@ -15,6 +15,8 @@ STEPS: dict[str, Callable[[Aggregate, GlobalState, Blobs], Aggregated]] = {
     "grow": train_step.grow,
     "nominate": transitions.nominate,
     "rest": transitions.rest,
+    "tune": transitions.tune,
+    "give up": transitions.give_up,
     "roll back": transitions.roll_back,
     "withdraw": transitions.withdraw,
 }

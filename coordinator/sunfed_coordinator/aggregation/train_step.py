@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 
-from sunfed.config import thresholds
 from sunfed.storage.blobs import Blobs
 from sunfed.strategies.base import Strategy
 from sunfed.strategies.table import strategy_for
@@ -14,7 +13,8 @@ from sunfed.tensors import head
 from sunfed.tensors.codec import CLASSES, Tensors
 from sunfed.tensors.deltas import Change, is_statistic
 from sunfed_coordinator.aggregation import fedavg
-from sunfed_coordinator.aggregation.publishing import publish, read, write
+from sunfed_coordinator.aggregation.publishing import publish, read, with_shortcut, write
+from sunfed_coordinator.courses import tuning
 from sunfed_coordinator.selection import SMALL_FLEET
 from sunfed_coordinator.state.progress import Aggregate, Aggregated, GlobalState, LastUpdate, ModelRecord
 
@@ -41,7 +41,7 @@ def run(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
         share = np.float32(math.sqrt(fresh / mean.weight))
         change = {name: share * values if values.dtype.kind == "f" else values for name, values in change.items()}
     model, last_updates = fedavg.moved(model, change), _remembered(job, progress, refused)
-    version = publish(blobs, model, progress.trained, True in job.trial.recipe.int8)
+    version = publish(blobs, model, progress.trained, job.card.precision(True in job.trial.recipe.int8))
     progress = progress.changed(
         trained=version, steps=progress.steps + 1, serial=progress.serial + 1, last_updates=last_updates
     )
@@ -52,7 +52,7 @@ def run(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
 def grow(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
     """Give a whole model a row for each new class."""
     model = fedavg.with_classes(read(blobs, progress.trained.exact), job.classes)
-    version = publish(blobs, model, progress.trained, True in job.trial.recipe.int8)
+    version = publish(blobs, model, progress.trained, "int8" if True in job.trial.recipe.int8 else "exact")
     progress = progress.changed(trained=version, lead=None, stale=0)
     if progress.optimiser:
         memory = fedavg.with_rows(read(blobs, progress.optimiser), len(model[head.BIAS]))
@@ -107,10 +107,20 @@ def _average_weights(
 def _make_generation(
     job: Aggregate, progress: GlobalState, _model: Tensors, memory: Tensors, blobs: Blobs
 ) -> tuple[GlobalState, str]:
-    if progress.steps < thresholds.TUNING_EXCHANGES:
-        return progress.changed(optimiser=write(blobs, memory)), ""
-    progress = progress.begin("head", backbone=progress.trained, head=None, due=False, last_updates={})
-    return progress, "fine-tuning has made a new generation"
+    trial = progress.tuning
+    assert trial and progress.backbone
+    trained = with_shortcut(blobs, progress.trained, progress.backbone)
+    if progress.steps < tuning.steps(trial):
+        return progress.changed(trained=trained, optimiser=write(blobs, memory)), ""
+    trial = trial.changed(head=None, judged=trained.model)
+    progress = progress.begin(
+        "head", trained=trained, backbone=trained, head=None, due=False, last_updates={}, tuning=trial
+    )
+    setting = tuning.SETTINGS[trial.setting]
+    return (
+        progress,
+        f"fine-tuning {setting.share:.0%} of the weights at {setting.rate:g} times the rate made a new generation",
+    )
 
 
 _AFTERWARDS: dict[str, Callable[[Aggregate, GlobalState, Tensors, Tensors, Blobs], tuple[GlobalState, str]]] = {

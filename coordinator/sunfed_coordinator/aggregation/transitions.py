@@ -5,8 +5,9 @@ from sunfed.records import Blob
 from sunfed.storage.blobs import Blobs
 from sunfed.tensors import head
 from sunfed.tensors.codec import CLASSES
-from sunfed_coordinator.aggregation import fedavg, head_step
-from sunfed_coordinator.aggregation.publishing import publish, read
+from sunfed.tensors.sketch import Sketch
+from sunfed_coordinator.aggregation import fedavg, head_step, lda
+from sunfed_coordinator.aggregation.publishing import publish, publish_pretrained, read
 from sunfed_coordinator.courses.table import COURSES
 from sunfed_coordinator.state.progress import Aggregate, Aggregated, GlobalState, ModelRecord
 
@@ -14,7 +15,8 @@ from sunfed_coordinator.state.progress import Aggregate, Aggregated, GlobalState
 def begin(job: Aggregate, first: Blob, blobs: Blobs) -> GlobalState:
     model = read(blobs, first.digest)
     if job.card.split_head:
-        backbone = publish(blobs, {name: model[name] for name in model if not name.startswith((head.PREFIX, CLASSES))})
+        weights = {name: model[name] for name in model if not name.startswith((head.PREFIX, CLASSES))}
+        backbone = publish_pretrained(blobs, weights, True in job.trial.recipe.int8)
         return GlobalState(stage="head", trained=backbone, backbone=backbone)
     version, validates = publish(blobs, model), COURSES[job.card.course(job.trial.recipe)].VALIDATES
     return GlobalState(stage="train", trained=version, adopted=None if validates else ModelRecord(weights=version))
@@ -30,7 +32,7 @@ def nominate(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
         weights = {name: values for name, values in weights.items() if name not in head.TRAINED}
     # A head in closed form is small and travels exactly.
     rounded = True in job.trial.recipe.int8 and (head.OUT_WEIGHT in weights or not progress.head)
-    version, adopted = publish(blobs, weights, progress.nominated, rounded), progress.adopted
+    version, adopted = publish(blobs, weights, progress.nominated, "int8" if rounded else "exact"), progress.adopted
     ranges = adopted.ranges if adopted and progress.generation_is_adopted else None
     candidate = ModelRecord(weights=version, backbone=progress.backbone, round=job.round, ranges=ranges)
     progress = progress.changed(nominated=version, candidate=candidate, due=False)
@@ -46,6 +48,20 @@ def rest(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
     return Aggregated(progress=progress, note=job.note)
 
 
+def give_up(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
+    return rest(job, progress.changed(tuning=None), blobs)
+
+
+def tune(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
+    """Begin a block of fine-tuning, under a head that points at each class's present mean."""
+    assert progress.tuning and progress.backbone
+    sketches = (Sketch.unpack(read(blobs, other.blob), job.card.features) for other in job.others if other.classes)
+    trial = progress.tuning.changed(head=publish(blobs, lda.class_mean_head(lda.pool(sketches, job.card.features))))
+    # What rounding left out of the last block was never validated.
+    trained = progress.backbone.changed(exact=progress.backbone.whole.digest)
+    return Aggregated(progress=progress.begin("train", trained=trained, tuning=trial, last_updates={}))
+
+
 def roll_back(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
     kept = [model for model in (*progress.earlier, progress.adopted) if model and model.round <= job.round]
     if not kept:
@@ -53,7 +69,7 @@ def roll_back(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated
     model = kept[-1]
     earlier = tuple(other for other in kept if other is not model)
     progress = progress.begin(
-        "head" if model.backbone else "train", adopted=model, earlier=earlier, candidate=None, due=False
+        "head" if model.backbone else "train", adopted=model, earlier=earlier, tuning=None, candidate=None, due=False
     )
     progress = _restart_from(model, job, progress, blobs)
     # Absent nodes must not pull the model back to where it has just been taken from.
@@ -75,7 +91,7 @@ def withdraw(job: Aggregate, progress: GlobalState, _blobs: Blobs) -> Aggregated
     if not job.taught:
         return Aggregated(progress=progress)
     # The hidden layer has seen their data, so it starts again.
-    fields = {"head": None, "candidate": None, "due": False, "forced": True, "solved": False}
+    fields = {"head": None, "candidate": None, "due": False, "forced": True, "tuning": None, "solved": False}
     progress = progress.begin("head", trained=progress.backbone, withdrawn_round=job.round, **fields)
     return Aggregated(progress=progress, note=f"the statistics of {some(job.taught)} were removed")
 

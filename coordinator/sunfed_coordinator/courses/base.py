@@ -25,6 +25,7 @@ class Step(NamedTuple):
 
     name: str
     note: str = ""
+    needs_statistics: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Course:
     roster: Roster
     now_s: float = 0.0
     stage_age_s: float = 0.0
+    idle_s: float = 0.0  # since an update last went into the model, while there was work to do
 
     def request(self, offers: Offers) -> RoundRequest:
         return RoundRequest("train", offers)
@@ -87,4 +89,6 @@ class Course:
 def _can(offer: Offer, work: Work) -> bool:
     if work not in offer.works:
         return False
-    return offer.cost_j is not None if work == "train" else min(offer.margin_j, offer.samples, offer.spare_bytes) > 0
+    if work == "train":
+        return offer.cost_j is not None
+    return min(offer.margin_j, offer.samples, offer.bytes_for_steps if work == "head" else offer.spare_bytes) > 0

@@ -5,18 +5,22 @@ serves until the new one wins on validation data.
 """
 
 from collections.abc import Collection
+from statistics import fmean
 
 from sunfed.config import thresholds
 from sunfed.protocol.messages import Offer
+from sunfed.protocol.model_card import BITS
 from sunfed.units import DAY_S, WH_J
+from sunfed_coordinator.courses import tuning
 from sunfed_coordinator.courses.base import Offers, RoundRequest, Step
 from sunfed_coordinator.courses.staged import StagedCourse, listed
-from sunfed_coordinator.state.progress import GlobalState, Stage
+from sunfed_coordinator.state import scores
+from sunfed_coordinator.state.progress import GlobalState, Stage, TuningTrial
 
 # The share of its errors that fine-tuning is expected to take from a model, before it has been tried.
 TUNING_GAIN = 0.09
-HEAD_STEPS = 250  # that a new generation is expected to need
 LONGEST_WAIT_S = 2 * DAY_S  # for a site that fine-tuning or a new generation needs; a dull day is shorter
+MARGIN = 1.5  # on the bytes of a block, for the statistics and checks that follow it
 ENOUGH_SAMPLES = 0.95  # the share of the fleet's data that speaks for all of it
 
 
@@ -53,25 +57,32 @@ class PretrainedCourse(StagedCourse):
         return super().request(offers)
 
     def before_round(self, offers: Offers) -> Step | GlobalState | None:
-        progress = self.progress
+        progress, overdue = self.progress, self.idle_s >= LONGEST_WAIT_S
         if progress.stage == "train":
-            overdue = self.stage_age_s >= LONGEST_WAIT_S and self.lacking("train")
             return (
-                Step("rest", f"fine-tuning was given up: no node could train on {listed(overdue)}") if overdue else None
+                Step("give up", "fine-tuning was given up, since the nodes that it needs could not train")
+                if overdue
+                else None
             )
         if awaited := self._awaited_statistics():
-            overdue_note = f"the new backbone was given up: no statistics came from {listed(awaited)}"
-            return Step("rest", overdue_note) if self.stage_age_s >= LONGEST_WAIT_S else None
-        if self.able({node: it for node, it in offers.items() if self._owes_statistics(node, it)}, "statistics"):
-            return None
+            note = f"the new backbone was given up: no statistics came from {listed(awaited)}"
+            return Step("give up", note) if self.stage_age_s >= LONGEST_WAIT_S else None
+        owing = {node: offer for node, offer in offers.items() if self._owes_statistics(node, offer)}
         if (
-            (following := super().before_round(offers))
-            or progress.stage != "rest"
+            self.able(owing, "statistics")
             or progress.candidate
             or progress.due
+            or not (progress.adopted and progress.head)
         ):
-            return following
-        return self._fine_tuning(offers)
+            return None
+        if (trial := progress.tuning) and (step := self._next_block(trial, offers)):
+            return step
+        if not progress.generation_is_adopted and not progress.steps and progress.lead is not None:
+            return Step("rest", "that fine-tuning did not pay")
+        if not trial and progress.steps % max(1, self.steps_between_checks) == 0 and self._should_tune(offers):
+            counted = self._weight(teachers := self.teachers())
+            return progress.changed(tuning=TuningTrial(), tuned_samples=counted, tuned_sites=len(teachers))
+        return super().before_round(offers)
 
     def can_nominate(self) -> bool:
         return not self._awaited_statistics()
@@ -89,49 +100,50 @@ class PretrainedCourse(StagedCourse):
             return []
         return [node for node in earlier if node not in present]
 
-    def _fine_tuning(self, offers: Offers) -> GlobalState | None:
-        progress, teachers = self.progress, self.teachers()
+    def _next_block(self, trial: TuningTrial, offers: Offers) -> Step | GlobalState | None:
+        if trial.judged:
+            return self.progress.changed(tuning=tuning.following(trial, self.progress.generation_is_adopted))
+        if not self.progress.generation_is_adopted:
+            return Step("rest", "that fine-tuning did not pay")
+        # A block that is cut short is lost, so it waits for next week's bytes. The head trains meanwhile.
+        present = {node: offer for node, offer in offers.items() if self.teaches(node)}
+        is_able = self.able(present, "train") and self._has_bytes(trial, present)
+        return Step("tune", needs_statistics=True) if is_able else None
+
+    def _has_bytes(self, trial: TuningTrial, offers: Offers) -> bool:
+        precision = self.card.precision(True in self.trial.recipe.int8)
+        step_bytes = 2 * tuning.SETTINGS[trial.setting].share * self.card.sizes[0].values * BITS[precision] / 8
+        return all(MARGIN * tuning.steps(trial) * step_bytes <= offer.bytes_for_steps for offer in offers.values())
+
+    def _should_tune(self, offers: Offers) -> bool:
+        progress, roster, teachers = self.progress, self.roster, self.teachers()
         counted, able = (
             self._weight(teachers),
             self.able({node: offers[node] for node in teachers if node in offers}, "train"),
         )
         has_grown = counted >= 2 * progress.tuned_samples or len(teachers) > 1.2 * progress.tuned_sites > 0
+        if not (able and has_grown and progress.generation_is_adopted):
+            return False
         all_present = self._weight(able) >= ENOUGH_SAMPLES * counted and self.classes(teachers) <= self.classes(able)
         # The first nodes to wake must not spend the fleet's fine-tuning on their own sites.
-        silent = [
-            node
-            for node in self.roster.members
-            if not self.roster.holdings[node].statistics
-            and self.roster.members[node].samples >= thresholds.MIN_UPLOAD_SAMPLES
-            and node not in self.roster.retired
-        ]
-        all_heard = self._weight(silent) <= (1 - ENOUGH_SAMPLES) * counted or self.stage_age_s >= LONGEST_WAIT_S
-        if not (progress.adopted and able and has_grown and all_present and all_heard and self._worth_tuning(able)):
-            return None
-        return progress.begin(
-            "train",
-            trained=progress.adopted.backbone,
-            tuned_samples=counted,
-            tuned_sites=len(teachers),
-            last_updates={},
+        silent = [node for node in roster.members.keys() - roster.retired if not roster.holdings[node].statistics]
+        awaited = self._weight(
+            [node for node in silent if roster.members[node].samples >= thresholds.MIN_UPLOAD_SAMPLES]
         )
+        all_heard = awaited <= (1 - ENOUGH_SAMPLES) * counted or self.stage_age_s >= LONGEST_WAIT_S
+        return all_present and all_heard and self._is_worth_a_trial(able)
 
-    def _worth_tuning(self, able: Offers) -> bool:
-        """Weigh the expected gain against all that a new generation costs: training, new features and a new head."""
-        score, settings = self.progress.adopted.score if self.progress.adopted else None, self.trial.course
-        if not score or score.validation is None:
-            return False
-        gain = TUNING_GAIN * (1 - score.validation)
-        passes_j = [offer.features.pass_j for offer in able.values() if offer.features]
-        node_j = (thresholds.TUNING_EXCHANGES * sum(o.cost_j or 0.0 for o in able.values()) + sum(passes_j)) / len(able)
-        width, least_values = self.card.features, min(size.values for size in self.card.sizes)
-        values = thresholds.TUNING_EXCHANGES * least_values + HEAD_STEPS * thresholds.HEAD_WIDTH * width
-        need_bytes = 2 * values * (1 if True in self.trial.recipe.int8 else 4)
-        return (
-            gain >= settings.min_gain
-            and node_j * len(self.roster.members) <= 100 * gain * settings.point_wh * WH_J
-            and need_bytes <= min(offer.spare_bytes for offer in able.values())
-        )
+    def _is_worth_a_trial(self, able: Offers) -> bool:
+        """Weigh the gain that may be expected against a first block and its new generation, in joules and bytes."""
+        adopted, settings = self.progress.adopted, self.trial.course
+        by_class = scores.measure(self.roster, adopted).by_class if adopted else {}
+        # No backbone helps with a class that the head has not been taught.
+        recalls = [it.value for name, it in by_class.items() if it.value is not None and name in self.classes(able)]
+        gain = TUNING_GAIN * (1 - fmean(recalls)) if recalls else 0.0
+        passes_j = sum(offer.features.pass_j for offer in able.values() if offer.features)
+        node_j = (tuning.TRIAL_STEPS * sum(offer.cost_j or 0.0 for offer in able.values()) + passes_j) / len(able)
+        is_cheap = node_j * len(self.roster.members) <= 100 * gain * settings.point_wh * WH_J
+        return gain > 0 and gain >= settings.min_gain and is_cheap and self._has_bytes(TuningTrial(), able)
 
     def _owes_statistics(self, node: str, offer: Offer) -> bool:
         features = offer.features

@@ -34,6 +34,7 @@ from sunfed_coordinator.rounds import invitations as inviting
 from sunfed_coordinator.rounds import pending_updates, round_log, stall
 from sunfed_coordinator.rounds.offer_pool import OfferPool
 from sunfed_coordinator.rounds.participants import Participants
+from sunfed_coordinator.rounds.work.base import stored_statistics
 from sunfed_coordinator.selection import Selector
 from sunfed_coordinator.state.fleet import FleetState, OpenRound, RejectedNode
 from sunfed_coordinator.state.progress import Aggregate, Aggregated, GlobalState
@@ -289,9 +290,10 @@ class Coordinator(Timed):
             return
         offers = offer_pool.offers(self._now_s)
         match course.before_round(offers):
-            case Step(name, note):
+            case Step(name, note, needs_statistics):
+                others = stored_statistics(course, course.roster.members) if needs_statistics else []
                 self._aggregating = ()
-                self._start(pending_updates.job(course, name, self.state.round, note=note))
+                self._start(pending_updates.job(course, name, self.state.round, note=note, others=tuple(others)))
             case GlobalState() as progress:
                 self._move(progress)
                 self._advance()
@@ -363,8 +365,9 @@ class Coordinator(Timed):
         if not (created and progress):
             return None
         stage_age_s = 0.0 if self.state.stage_s is None else self._now_s - self.state.stage_s
+        idle_s = 0.0 if self.state.advanced_s is None else self._now_s - self.state.advanced_s
         kind = COURSES[created.card.course(self.trial.recipe)]
-        return kind(self.trial, created.card, progress, self.roster, self._now_s, stage_age_s)
+        return kind(self.trial, created.card, progress, self.roster, self._now_s, stage_age_s, min(stage_age_s, idle_s))
 
     def _rollbacks_due(self) -> tuple[int, ...]:
         """Compared by value, so that an order still counts after the file of orders was deleted and begun again."""

@@ -38,6 +38,16 @@ class LastUpdate(Record):
     classes: tuple[str, ...]
 
 
+class TuningTrial(Record):
+    """Where fine-tuning stands. It goes in blocks of steps, each of which makes a generation that is judged."""
+
+    setting: int = 0  # its place among the settings that are tried
+    blocks: int = 0  # with this setting, that were adopted
+    has_gained: bool = False  # an earlier setting has
+    head: Version | None = None  # the fixed one that this block trains under; None between blocks
+    judged: str = ""  # the generation that the last block made
+
+
 class GlobalState(Record):
     stage: Stage
     trained: Version  # what gradient training moves: a whole model, or a backbone
@@ -59,6 +69,7 @@ class GlobalState(Record):
     stale: int = 0  # validations since that candidate
     tuned_samples: int = 0  # the fleet's data when fine-tuning last began
     tuned_sites: int = 0
+    tuning: TuningTrial | None = None
     last_updates: dict[str, LastUpdate] = {}  # by node, oldest first
 
     @property
@@ -81,7 +92,16 @@ class GlobalState(Record):
 
     def published(self) -> set[str]:
         """The blobs that nodes may fetch."""
-        holders = (self.trained, self.backbone, self.head, self.nominated, self.candidate, self.adopted, *self.earlier)
+        holders = (
+            self.trained,
+            self.backbone,
+            self.head,
+            self.tuning and self.tuning.head,
+            self.nominated,
+            self.candidate,
+            self.adopted,
+            *self.earlier,
+        )
         return set().union(*(holder.blobs() for holder in holders if holder))
 
     def blobs(self) -> set[str]:

@@ -20,25 +20,33 @@ class Version(Record):
     exact: str  # the blob of the unrounded model; what a patch's rounding left out goes into the next one
     classes: tuple[str, ...]
     patches: tuple[Patch, ...] = ()  # oldest first, and together smaller than `whole`
+    shortcut: Patch | None = None  # from an older model straight to this one, for a node that has missed many
 
     def route(self, held: Collection[str]) -> Route:
         """The fewest bytes that bring a node holding `held` to this version."""
         if self.model in held:
             return Route(model=self.model, base=self.model, blobs=())
-        for start in reversed(range(len(self.patches))):
-            if (base := self.patches[start].base) in held:
-                return Route(model=self.model, base=base, blobs=tuple(patch.blob for patch in self.patches[start:]))
-        return Route(model=self.model, base=None, blobs=(self.whole,))
+        chains = [self.patches[start:] for start, patch in enumerate(self.patches) if patch.base in held][-1:]
+        if self.shortcut and self.shortcut.base in held:
+            chains.append((self.shortcut,))
+        if not chains:
+            return Route(model=self.model, base=None, blobs=(self.whole,))
+        chain = min(chains, key=lambda chain: sum(patch.blob.size_bytes for patch in chain))
+        return Route(model=self.model, base=chain[0].base, blobs=tuple(patch.blob for patch in chain))
 
     def held(self) -> Held:
         return Held(model=self.model, blob=self.whole.digest)
 
     def alone(self) -> "Version":
         """The same model, keeping no blob but its own."""
-        return self.changed(exact=self.whole.digest, patches=())
+        return self.changed(exact=self.whole.digest, patches=(), shortcut=None)
 
     def blobs(self) -> set[str]:
-        return {self.whole.digest, self.exact, *(patch.blob.digest for patch in self.patches)}
+        return {
+            self.whole.digest,
+            self.exact,
+            *(patch.blob.digest for patch in (*self.patches, self.shortcut) if patch),
+        }
 
 
 def worth_keeping(patches: tuple[Patch, ...], whole: Blob) -> tuple[Patch, ...]:

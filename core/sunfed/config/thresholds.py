@@ -14,8 +14,7 @@ HEAD_WIDTH = 256
 HEAD_SAMPLES = 1000  # behind one node's gradient
 
 # With few classes on each node, frequent small exchanges gain more than long local training.
-TUNING_EXCHANGES = 20
-TUNING_SHARE = 0.1
+TUNING_BATCH, FEWEST_TUNING_SAMPLES, MOST_TUNING_SAMPLES = 32, 160, 640
 
 
 def sketch_rank(samples: int, width: int) -> int:
@@ -24,7 +23,7 @@ def sketch_rank(samples: int, width: int) -> int:
 
 
 def tuning_samples(samples: int) -> int:
-    return min(samples, max(MIN_UPLOAD_SAMPLES, round(TUNING_SHARE * samples)))
+    return min(samples, max(FEWEST_TUNING_SAMPLES, min(samples // 16, MOST_TUNING_SAMPLES)))
 
 
 def lookalikes(classes: Iterable[str]) -> list[str]:

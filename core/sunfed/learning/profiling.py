@@ -67,7 +67,7 @@ class _Stopwatch:
 def _run_case(engine: Engine, data: Dataset, case: BenchCase, span_s: float, report: Report) -> None:
     architecture = Architecture(ARCHITECTURE, image_px=case.image_px)
     network = build(architecture, len(NAMES))
-    model, macs = network.arrays() | {CLASSES: pack_names(NAMES)}, count_macs(network).total
+    model, macs = network.arrays() | {CLASSES: pack_names(NAMES)}, count_macs(network)
     sizes, scale = (Size(prune=0, macs=macs, values=0),), {"mean": (0.5,) * 3, "std": (0.25,) * 3}
     card = ModelCard(task="profile", **architecture._asdict(), **scale, features=network.head.in_features, sizes=sizes)
     config = TrainConfig(epochs=1000, batch=case.batch)

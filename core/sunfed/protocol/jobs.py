@@ -9,7 +9,7 @@ from sunfed import extras
 from sunfed.config.methods import Recipe
 from sunfed.errors import DataUnavailable, InputError, MissingBlob, PeerError
 from sunfed.protocol import codes
-from sunfed.protocol.model_card import ModelCard, Slot, TrainConfig, Work
+from sunfed.protocol.model_card import ModelCard, Slot, TrainConfig, Tuning, Work
 from sunfed.records import Amount, Blob, Classes, Count, Digest, Label, Record, Share, Text
 
 
@@ -119,6 +119,7 @@ class WorkJob(Record):
     stock: DataSummary = DataSummary()
     max_samples: Count = 0  # that the plan has paid for
     config: TrainConfig | None = None  # for training
+    tuning: Tuning | None = None  # for fine-tuning
     seed: int = 0
     residual: Digest | None = None  # what compression left out of this node's earlier updates of this kind
     ranges: bool = False  # also measure the model's activations, for an INT8 export
@@ -135,7 +136,7 @@ class Train(Record):
     seed: int
     residual: Digest | None  # what rounding left out of this node's earlier updates
     stock: DataSummary = DataSummary()
-    max_samples: Count | None = None
+    share: float = 1.0  # of a pretrained backbone's weights that train, from the input on
 
 
 class WorkResult(Record):

@@ -7,7 +7,7 @@ from pydantic import Field, ValidationError
 
 from sunfed.config.methods import Epochs, Recipe
 from sunfed.errors import PeerError
-from sunfed.protocol.model_card import ModelCard, Route, Slot, TrainConfig, Work
+from sunfed.protocol.model_card import ModelCard, Route, Slot, TrainConfig, Tuning, Work
 from sunfed.records import (
     MAX_CLASSES,
     Amount,
@@ -106,6 +106,7 @@ class Offer(Message):
     stored_j: Amount | None
     margin_j: float
     spare_bytes: Count  # of its allowance
+    step_bytes: Count | None = None  # the part of those that gradient steps may use now, if that is less
     link_bps: Annotated[float, Field(ge=1)]
     samples: Count
     independent: Count | None = None  # of those: a burst, or a set of near-copies, is one
@@ -121,6 +122,10 @@ class Offer(Message):
     works: Annotated[tuple[Work, ...], Field(max_length=32)] = ("statistics", "check", "head", "train")
     expires_in_s: Seconds
     next_in_s: Seconds  # until the offer after this one
+
+    @property
+    def bytes_for_steps(self) -> int:
+        return self.spare_bytes if self.step_bytes is None else self.step_bytes
 
 
 class Standby(Message):
@@ -152,7 +157,7 @@ class Invitation(Promise):
     remaining_s: Seconds
     routes: Routes
     max_epochs: Epochs | None = None
-    overhead_j: Amount = 0  # this round's share of the new generation that training commits the node to
+    tuning: Tuning | None = None
     ranges: bool = False
 
 

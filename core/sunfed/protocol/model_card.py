@@ -1,6 +1,6 @@
 """How a model and its training are described on the wire. Every name here is part of the protocol."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -9,6 +9,8 @@ from sunfed.records import Blob, Count, Digest, Label, Record, Text
 
 MAX_FEATURES = 4096
 
+Precision = Literal["exact", "int8", "sign"]  # of the differences that travel
+BITS: dict[Precision, int] = {"exact": 32, "int8": 8, "sign": 1}
 Work = Label  # what a round asks for. Each package has a table of the kinds that it knows
 Slot = Label  # the part that a model plays in that work, such as "backbone" or "candidate"
 
@@ -21,7 +23,7 @@ class TrainConfig(Record):
     prune: Prune = 0.0
     int8: bool = False
     distill: bool = False
-    frozen: Frozen = 0  # how many of the model's stages, from the input on, do not train
+    frozen: Frozen = 0  # stages that did not train. Only the history of release 0.2.0 has any
 
     def __str__(self) -> str:
         options = {
@@ -34,13 +36,20 @@ class TrainConfig(Record):
         return ", ".join([epochs, f"batch {self.batch}", *(text for text, chosen in options.items() if chosen)])
 
 
+class Tuning(Record):
+    """How a pretrained backbone trains in one round. The coordinator finds these by trial."""
+
+    share: Annotated[float, Field(gt=0, le=1)] = 1.0  # of its weights, from the input on
+    rate: Annotated[float, Field(gt=0, le=1)] = 1.0  # times `recipe.learning_rate`
+
+
 class Size(Record):
-    """What a model weighs at one pruning ratio and frozen depth."""
+    """What a model weighs at one pruning ratio."""
 
     prune: Prune
-    frozen: Frozen = 0
+    frozen: Frozen = 0  # only on the cards of release 0.2.0, whose sizes with any are not used
     macs: Count  # multiply-adds of one sample's forward pass
-    frozen_macs: Count = 0  # the part of those that needs no backward pass
+    frozen_macs: Count = 0  # likewise
     values: Count  # that an update holds
 
 
@@ -56,13 +65,17 @@ class ModelCard(Record):
     pretrained: bool = False
     taps: bool = False  # features are pooled from several layers, where the papers' recipe takes the last one
     features: Annotated[int, Field(ge=1, le=MAX_FEATURES)]
-    # The whole model first, then each pruning ratio and frozen depth that it supports.
+    # The whole model first, then each pruning ratio that it supports.
     sizes: Annotated[tuple[Size, ...], Field(min_length=1, max_length=128)]
 
     @property
     def split_head(self) -> bool:
         """Whether backbone and head travel apart, as they do when the staged course starts from pretrained weights."""
         return self.taps
+
+    def precision(self, int8: bool) -> Precision:
+        """Under a pretrained backbone there are many small steps, so one bit a weight will do."""
+        return ("sign" if self.split_head else "int8") if int8 else "exact"
 
     def course(self, recipe: Recipe) -> str:
         """The key to the tables of courses and of strategies."""

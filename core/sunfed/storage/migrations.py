@@ -44,16 +44,31 @@ def _outbox_cursor(record: Plain) -> None:
 
 
 def _fleet_state(record: Plain) -> None:
-    """A node's state has this key too, and none of these fields."""
+    """The coordinator's, or a node's: both have this key."""
     record.pop("nominated_s", None)
     if (progress := record.get("progress")) and "total" in progress:
         for name in ("total", "best", "settled_samples"):
             del progress[name]
+        if progress["backbone"] and progress["stage"] == "train":  # that fine-tuning was of another kind
+            progress |= {
+                "stage": "rest",
+                "trained": progress["backbone"],
+                "optimiser": None,
+                "steps": 0,
+                "tuned_samples": 0,
+            }
+    _invitation((record.get("duty") or {}).get("invitation"))
+
+
+def _invitation(record: Plain | None) -> None:
+    if record:
+        record.pop("overhead_j", None)
 
 
 def _member(record: Plain) -> None:
     if record.pop("wakings", None) is not None:
         record["steps"] = record["times"]
+    _invitation((record.get("seat") or {}).get("invitation"))
     if (participation := record.get("seat")) and "outcome" not in participation:
         refusal = participation["refusal"]
         failure = _OUTCOMES.get(refusal, "refused" if refusal else "open")

@@ -1,10 +1,10 @@
-"""The staged course's strategy: FedAdam (Reddi and others, 2021), with AMSGrad's bound on its second moment."""
+"""For training from scratch: FedAdam (Reddi and others, 2021), with AMSGrad's bound on its second moment."""
 
 import math
 
 import numpy as np
 
-from sunfed.strategies.base import Strategy
+from sunfed.strategies.momentum import FedAvgM
 from sunfed.tensors.codec import Tensors
 from sunfed.tensors.deltas import is_statistic
 
@@ -14,13 +14,7 @@ RELATIVE_STEP = 0.12
 SMALLEST_BIAS, LARGEST_WEIGHT = 0.1, 0.2  # the sizes that count for a bias near zero, and for a large weight
 
 
-class FedAdam(Strategy):
-    MAX_NORM_OF_MEDIAN = 5.0
-
-    def weight(self, samples: int) -> float:
-        """The square root keeps one large node from deciding a round."""
-        return math.sqrt(samples)
-
+class FedAdam(FedAvgM):
     def server_step(self, model: Tensors, mean: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
         change, state = dict(mean), dict(state)
         steps = int(state.get("steps", 0)) + 1
@@ -40,11 +34,3 @@ class FedAdam(Strategy):
     def step_size(self, weights: np.ndarray) -> float:
         size = math.sqrt(float(np.vdot(weights, weights)) / weights.size)
         return RELATIVE_STEP * min(max(size, SMALLEST_BIAS if weights.ndim < 2 else 1e-3), LARGEST_WEIGHT)
-
-
-class FineTuning(FedAdam):
-    FIXED_HEAD = True
-
-    def step_size(self, weights: np.ndarray) -> float:
-        """Pretrained weights are near where they should be, so the nodes' own small steps are not enlarged."""
-        return 0.0

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from sunfed.protocol.model_card import Precision
 from sunfed.tensors import deltas
 from sunfed.tensors.codec import Tensors
 
@@ -43,10 +44,10 @@ class Strategy:
     # The compressor
 
     def compress(
-        self, before: Tensors, after: Tensors, kept: Mapping[str, deltas.Kept], int8: bool, state: Tensors
+        self, before: Tensors, after: Tensors, kept: Mapping[str, deltas.Kept], precision: Precision, state: Tensors
     ) -> tuple[Tensors, Tensors]:
         """Return the update to send, and the node's state for its next one."""
-        return deltas.make_update(before, after, kept, int8, state)
+        return deltas.make_update(before, after, kept, precision, state)
 
     def decompress(self, update: Tensors, model: Tensors) -> Iterator[deltas.Change]:
         """Raises PeerError if the update does not fit the model."""

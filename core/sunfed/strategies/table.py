@@ -2,8 +2,9 @@
 
 from sunfed.config.methods import Recipe
 from sunfed.protocol.model_card import ModelCard
-from sunfed.strategies.adaptive import FedAdam, FineTuning
+from sunfed.strategies.adaptive import FedAdam
 from sunfed.strategies.base import Strategy
+from sunfed.strategies.momentum import FineTuning
 
 STRATEGIES: dict[str, type[Strategy]] = {"fedavg": Strategy, "scratch": FedAdam, "pretrained": FineTuning}
 

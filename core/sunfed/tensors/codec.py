@@ -15,6 +15,7 @@ from sunfed.records import MAX_BLOB_BYTES, MAX_CLASSES
 Tensors = dict[str, np.ndarray]
 
 HEADER, PLAIN_HEADER = b"SFT1", b"SFP1"
+SCALED_HEADER = b"SFQ1"  # before an encoding whose INT8 tensors each stand for their product with `name@scale`
 CLASSES = "classes"  # in a model: the names of the head's rows, as JSON
 
 
@@ -31,6 +32,8 @@ def encode(tensors: Tensors, compress: bool = True) -> bytes:
 
 
 def decode(data: bytes) -> Tensors:
+    if data.startswith(SCALED_HEADER + HEADER):
+        return _scaled(decode(data[len(SCALED_HEADER) :]))
     if not data.startswith((HEADER, PLAIN_HEADER)):
         raise PeerError(f"tensors start with {data[:4]!r}, not {HEADER!r}: they come from another version of sunfed")
     try:
@@ -44,6 +47,17 @@ def decode(data: bytes) -> Tensors:
         return safetensors.numpy.load(plain.tobytes())
     except (zstandard.ZstdError, safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
         raise PeerError(f"tensors are damaged: {error}") from error
+
+
+def _scaled(arrays: Tensors) -> Tensors:
+    try:
+        for key in [key for key in arrays if key.endswith("@scale")]:
+            name, scale = key.removesuffix("@scale"), arrays.pop(key)
+            arrays[name] = arrays[name].astype(np.float32)
+            arrays[name] *= scale
+    except (KeyError, ValueError, TypeError) as error:
+        raise PeerError(f"tensors are damaged: {error}") from error
+    return arrays
 
 
 def fingerprint(tensors: Tensors) -> str:

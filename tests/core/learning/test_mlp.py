@@ -70,7 +70,7 @@ def test_it_learns_and_a_pruned_update_fits_its_card(urban, make_job):
     assert (mlp.logits(whole, data.inputs[-2000:]).argmax(axis=1) == data.labels[-2000:]).mean() > 0.85
     assert whole["head.weight"].shape[1] == card.features
     assert [size.macs for size in card.sizes] == [20 * 64 + 64 * 64 + 64 * 5, 20 * 40 + 40 * 40 + 40 * 5]
-    update, _ = make_update(model, pruned, kept, False, {})
+    update, _ = make_update(model, pruned, kept, "exact", {})
     assert sum(change.values.size for change in read_update(update, model)) == card.sizes[1].values
 
 

@@ -35,7 +35,7 @@ def test_a_cut_blob_is_refused(model, compress, data):
 @seeded
 @given(any_model, any_model)
 def test_an_exact_patch_turns_any_model_into_any_other(old, new):
-    patch = codec.decode(codec.encode(deltas.make_patch(old, new, int8=False)))
+    patch = codec.decode(codec.encode(deltas.make_patch(old, new, "exact")))
     assert same(deltas.apply_patch(old, patch), new)
 
 
@@ -46,7 +46,7 @@ def test_error_feedback_delivers_what_rounding_left_out():
     step[:, 0] = 1  # so that the rest rounds to nothing in any one update
     received = np.zeros((4, 50))
     for _ in range(200):
-        update, residual = deltas.make_update(model, {"w": step}, {}, True, residual)
+        update, residual = deltas.make_update(model, {"w": step}, {}, "int8", residual)
         assert update["w"].dtype == np.int8
         received += next(deltas.read_update(update, model)).values
     assert np.abs(received - 200 * step).max() < 1 / 127
@@ -56,7 +56,7 @@ def test_error_feedback_delivers_what_rounding_left_out():
 def test_batch_norm_buffers_and_integers_stay_exact_under_int8():
     before = {"bn.running_var": np.ones(3, np.float32), "bn.num_batches_tracked": np.array(4)}
     after = {"bn.running_var": np.array([2**-20, 1, 512], np.float32), "bn.num_batches_tracked": np.array(9)}
-    update, _ = deltas.make_update(before, after, {}, True, {})
+    update, _ = deltas.make_update(before, after, {}, "int8", {})
     changed = {name: before[name] + values for name, values, _ in deltas.read_update(update, before)}
     assert all(np.array_equal(changed[name], after[name]) for name in after)
 

@@ -13,3 +13,4 @@ class WorkKind(NamedTuple):
     plan: Callable[[Planner, Situation, bool], Plan | None]
     metered_as: Literal["train", "forward"] | None  # the rows of the cost table that its meter readings correct
     is_long: bool  # long work is cut to the deadline. Short work is taken late too
+    is_paced: bool = False  # it comes back step after step, so the staged course gives it only part of the allowance

@@ -3,7 +3,7 @@
 from sunfed.config import thresholds
 from sunfed.protocol.model_card import ModelCard, Slot
 from sunfed_agent.control.costs import work_cost
-from sunfed_agent.control.planner import Option, Plan, Planner, Situation, fit
+from sunfed_agent.control.planner import Option, Plan, Planner, Situation, fit, wire_bytes
 from sunfed_agent.node.work.base import WorkKind
 
 
@@ -15,7 +15,7 @@ def plan(planner: Planner, situation: Situation, cached: bool) -> Plan | None:
     samples = min(planner.summary.samples, thresholds.HEAD_SAMPLES)
     values = thresholds.HEAD_WIDTH * planner.card.features
     cost = work_cost(planner.profile, "forward", 64, 3 * values, samples)
-    return fit(Option(cost, values * (1 if True in planner.recipe.int8 else 4), samples, needs="process"), situation)
+    return fit(Option(cost, wire_bytes(values, planner.precision), samples, needs="process"), situation)
 
 
-KIND = WorkKind(slots, plan, metered_as=None, is_long=False)
+KIND = WorkKind(slots, plan, metered_as=None, is_long=False, is_paced=True)

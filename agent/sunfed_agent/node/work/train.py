@@ -13,4 +13,4 @@ def plan(planner: Planner, situation: Situation, cached: bool) -> Plan | None:
     return planner.train(situation)
 
 
-KIND = WorkKind(slots, plan, metered_as="train", is_long=True)
+KIND = WorkKind(slots, plan, metered_as="train", is_long=True, is_paced=True)

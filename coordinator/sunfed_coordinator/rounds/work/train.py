@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from sunfed.config import thresholds
 from sunfed.protocol.messages import Offer
 from sunfed.protocol.model_card import Slot
+from sunfed_coordinator.courses import tuning
 from sunfed_coordinator.courses.base import Course, Offers
 from sunfed_coordinator.courses.staged import StagedCourse
 from sunfed_coordinator.rounds.work.base import WorkKind
@@ -17,11 +17,12 @@ class Train(WorkKind):
     IS_STEP = True
 
     def models(self, course: Course) -> Mapping[Slot, Version | None]:
-        adopted = course.progress.adopted
-        return {"trained": course.progress.trained, "head": adopted.weights if adopted and adopted.backbone else None}
+        trial = course.progress.tuning
+        return {"trained": course.progress.trained, "head": trial.head if trial else None}
 
     def instructions(self, course: Course, offer: Offer) -> dict[str, Any]:
-        return {"overhead_j": offer.features.pass_j / thresholds.TUNING_EXCHANGES} if offer.features else {}
+        trial = course.progress.tuning
+        return {"tuning": tuning.for_step(trial, course.progress.steps)} if trial else {}
 
     def others(self, course: Course, heard: Collection[str], offers: Offers) -> list[ClientUpdate]:
         if not isinstance(course, StagedCourse):

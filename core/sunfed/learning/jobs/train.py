@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from sunfed.config.task import Shard
-from sunfed.config.thresholds import MIN_CLASS_SAMPLES
+from sunfed.config.thresholds import GROUP_SAMPLES, MIN_CLASS_SAMPLES
+from sunfed.data.sample_index import Samples
 from sunfed.data.tasks import MLP
 from sunfed.learning.jobs.context import JobContext
 from sunfed.learning.numpy_backend import mlp
 from sunfed.learning.schedule import Outcome, Stop
 from sunfed.protocol.jobs import Train, WorkJob, WorkResult
+from sunfed.protocol.model_card import Tuning
 from sunfed.strategies.table import strategy_for
 
 Request = tuple[WorkJob, Shard | None, Stop | None]
@@ -33,30 +35,42 @@ def run_many(context: JobContext, requests: Sequence[Request]) -> Iterator[WorkR
 
 
 def _suits_numpy(job: WorkJob) -> bool:
-    return job.card.architecture == MLP and not strategy_for(job.card, job.recipe).corrects_gradients
+    strategy = strategy_for(job.card, job.recipe)
+    return job.card.architecture == MLP and not (strategy.corrects_gradients or strategy.FIXED_HEAD)
 
 
 def _prepare(context: JobContext, job: WorkJob, shard: Shard | None, stop: Stop | None) -> mlp.Item:
     assert job.config
     context.require_task(job.card)
-    head = job.models["head"].blob if job.card.split_head else None
+    head, tuning = job.models["head"].blob if job.card.split_head else None, job.tuning or Tuning()
     train = Train(
         card=job.card,
         weights=job.models["trained"].blob,
         head=head,
         config=job.config,
-        recipe=job.recipe,
+        recipe=job.recipe.changed(learning_rate=tuning.rate * job.recipe.learning_rate) if head else job.recipe,
         seed=job.seed,
         residual=job.residual,
         stock=job.stock,
-        max_samples=job.max_samples if head else None,
+        share=tuning.share,
     )
     model = context.model(train.weights) | (context.model(head) if head else {})
-    rows = context.samples(shard, job.stock.ledger).training().rows if job.stock.ledger else context.rows(shard)
-    if train.max_samples:
-        rows = np.sort(np.random.default_rng(job.seed).permutation(rows)[: train.max_samples])
+    if job.stock.ledger:
+        samples = context.samples(shard, job.stock.ledger).training()
+        rows = _drawn(samples, job.max_samples, job.seed) if head else samples.rows
+    else:
+        rows = context.rows(shard)
     checkpoint = context.folder / f"checkpoint-{shard.index if shard else 0}"
     return mlp.Item(train, model, context.dataset("train"), rows, stop, checkpoint)
+
+
+def _drawn(samples: Samples, count: int, seed: int) -> np.ndarray:
+    """Rare classes are drawn more often than their share, and a flood of near-copies less."""
+    _, group, sizes = np.unique(samples.groups, return_inverse=True, return_counts=True)
+    worth = np.minimum(1, GROUP_SAMPLES / sizes[group])
+    chance = worth / np.sqrt(np.bincount(samples.labels, worth)[samples.labels])
+    keys = np.random.default_rng(seed).exponential(size=len(chance)) / chance
+    return np.sort(samples.rows[np.argsort(keys)[:count]])
 
 
 def _result(context: JobContext, item: mlp.Item, outcome: Outcome) -> WorkResult:
@@ -64,7 +78,8 @@ def _result(context: JobContext, item: mlp.Item, outcome: Outcome) -> WorkResult
     if samples < MIN_CLASS_SAMPLES:  # files went after the offer, or it was stopped at once
         return WorkResult(update=None, samples=samples)
     state = context.read(job.residual) if job.residual else {}
-    update, state = strategy_for(job.card, job.recipe).compress(item.model, after, kept, job.config.int8, state)
+    precision = job.card.precision(job.config.int8)
+    update, state = strategy_for(job.card, job.recipe).compress(item.model, after, kept, precision, state)
     return WorkResult(
         update=context.write(update) if context.compresses_updates else context.keep(update),
         samples=min(samples, job.stock.samples or samples),  # its folder may have grown since the offer

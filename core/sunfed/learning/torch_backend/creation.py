@@ -9,7 +9,6 @@ from sunfed.config.methods import Recipe
 from sunfed.data import custom_task
 from sunfed.data.dataset import Architecture
 from sunfed.errors import InputError
-from sunfed.learning.torch_backend.freezing import depths, freeze
 from sunfed.learning.torch_backend.models import Network, build_own, count_macs
 from sunfed.protocol.model_card import MAX_FEATURES, ModelCard, Size
 from sunfed.records import seed_for
@@ -68,34 +67,20 @@ def _prepare(network: Network) -> None:
 
 
 def _sizes(network: Network, recipe: Recipe, staged: bool) -> Iterator[Size]:
-    ratios = sorted(set(recipe.prune) - {0.0})
-    for depth in depths(network) if staged else [0]:
-        if staged:
-            freeze(network, depth)
-        yield (whole := _size(network, 0.0, depth, staged))
-        for ratio in ratios:
-            from sunfed.learning.torch_backend.pruning import prune
+    """Fine-tuning does not prune, since that would disturb the features that the head reads."""
+    yield (whole := _size(network, 0.0))
+    for ratio in [] if staged else sorted(set(recipe.prune) - {0.0}):
+        from sunfed.learning.torch_backend.pruning import prune
 
-            try:
-                size = _size(prune(network, ratio)[0], ratio, depth, staged)
-            except Exception as error:  # only trying shows whether an architecture survives losing channels
-                logger.info("recipe.prune = %s is left out: this model cannot be pruned so (%s)", ratio, error)
-                if isinstance(error, NotImplementedError):  # then no other depth need be tried
-                    ratios = [other for other in ratios if other != ratio]
-                continue
-            if size.macs < whole.macs:
-                yield size
+        try:
+            size = _size(prune(network, ratio)[0], ratio)
+        except Exception as error:  # only trying shows whether an architecture survives losing channels
+            logger.info("recipe.prune = %s is left out: this model cannot be pruned so (%s)", ratio, error)
+            continue
+        if size.macs < whole.macs:
+            yield size
 
 
-def _size(network: Network, ratio: float, depth: int, staged: bool) -> Size:
-    macs = count_macs(network)
-    sent = (
-        (weight for weight in network.parameters() if weight.requires_grad) if staged else network.state_dict().values()
-    )
-    return Size(
-        prune=ratio,
-        frozen=depth,
-        macs=macs.total,
-        frozen_macs=macs.frozen,
-        values=sum(tensor.numel() for tensor in sent),
-    )
+def _size(network: Network, ratio: float) -> Size:
+    values = sum(tensor.numel() for tensor in network.state_dict().values())
+    return Size(prune=ratio, macs=count_macs(network), values=values)

@@ -51,7 +51,7 @@ class Engine:
         network, loader = self.load(job.card, model, data)
         teacher = _teacher(job, network, loader, rows) if job.config.distill else None
         if fine_tunes(job):
-            freeze(network, job.config.frozen)
+            freeze(network, job.share)
         kept: dict[str, Kept] = {}
         if job.config.prune:
             from sunfed.learning.torch_backend.pruning import prune

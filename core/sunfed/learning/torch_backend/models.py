@@ -2,13 +2,11 @@
 
 import math
 from itertools import pairwise
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from sunfed.config.task import MLP
@@ -124,34 +122,15 @@ def _without_classifier(module: nn.Module, sample_shape: tuple[int, ...]) -> nn.
     return module
 
 
-class Macs(NamedTuple):
-    total: int
-    frozen: int  # in operations that no gradient passes through
-
-
-class _FrozenFlops(TorchFunctionMode):
-    def __init__(self, counter: FlopCounterMode) -> None:
-        super().__init__()
-        self._counter, self.flops = counter, 0
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        before = self._counter.get_total_flops()
-        output = func(*args, **(kwargs or {}))
-        if flops := self._counter.get_total_flops() - before:
-            parts = output if isinstance(output, tuple | list) else (output,)
-            self.flops += 0 if any(getattr(part, "requires_grad", False) for part in parts) else flops
-        return output
-
-
-def count_macs(network: Network) -> Macs:
+def count_macs(network: Network) -> int:
     """Return one sample's multiply-adds in products of matrices and kernels, whether layers or functions make them."""
     by_vector = {torch.ops.aten.mv: lambda matrix, *_, **__: 2 * math.prod(matrix)}
     counter = FlopCounterMode(display=False, custom_mapping=by_vector)
     # The counter cannot see into the fused kernels for attention and recurrent layers.
     fused, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
     try:
-        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), counter, _FrozenFlops(counter) as frozen:
+        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), counter:
             network.eval()(network.example())
     finally:
         torch.backends.mkldnn.enabled = fused
-    return Macs(counter.get_total_flops() // 2, frozen.flops // 2)
+    return counter.get_total_flops() // 2

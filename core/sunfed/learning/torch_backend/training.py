@@ -12,17 +12,17 @@ import numpy as np
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from sunfed.config.methods import Recipe
 from sunfed.data.custom_task import blamed
 from sunfed.errors import InputError
-from sunfed.learning.objective import cross_entropy_gradient, descend, diverged, logit_adjustment, logit_gradient
+from sunfed.learning.objective import cross_entropy_gradient, diverged, logit_adjustment, logit_gradient
 from sunfed.learning.schedule import Stop, batch_starts, epoch_orders, in_batches
+from sunfed.learning.torch_backend.augmentation import shifted
 from sunfed.learning.torch_backend.batches import BatchLoader
 from sunfed.learning.torch_backend.batchnorm import folded
 from sunfed.learning.torch_backend.checkpoints import Checkpoint
 from sunfed.learning.torch_backend.models import Network
+from sunfed.learning.torch_backend.optimisers import Adam, Sgd
 from sunfed.protocol.jobs import Train
-from sunfed.strategies.base import Strategy
 from sunfed.strategies.table import strategy_for
 
 logger = logging.getLogger(__name__)
@@ -30,35 +30,13 @@ logger = logging.getLogger(__name__)
 Teacher = Callable[[torch.Tensor], torch.Tensor]
 Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # of logits and targets, averaged over the batch
 
+LABEL_SMOOTHING = 0.1  # in fine-tuning
 # A batch whose activations would pass this is split, and its gradients are summed. The board shares 8 GB with its GPU.
 ACTIVATION_BYTES = 768 << 20
 # While BatchNorm trains, a split changes its statistics, so it is put off for longer.
 BATCH_NORM_ACTIVATION_BYTES = 1536 << 20
 # A Jetson's allocator fails an assertion about NVML where other GPUs report a lack of memory.
 OUT_OF_MEMORY = ("out of memory", "NVML", "ALLOC_FAILED", "can't allocate memory", "not enough memory")
-
-
-class Sgd:
-    """Not torch's Optimizer class, which imports the compiler and would be a second copy of the update rule."""
-
-    def __init__(self, network: Network, recipe: Recipe, strategy: Strategy) -> None:
-        self.weights = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
-        self.velocities = {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
-        self.param_groups = [{"params": list(self.weights.values())}]  # all that GradScaler asks for, beside `step`
-        self.recipe, self.strategy = recipe, strategy
-        corrected = self.weights if strategy.corrects_gradients else {}
-        self.start = {name: weight.detach().clone() for name, weight in corrected.items()}
-
-    def step(self) -> None:
-        for name, weight in self.weights.items():
-            gradient = 0 if weight.grad is None else weight.grad
-            if self.start:
-                gradient = self.strategy.correct_gradient(name, gradient, weight.data, self.start[name])
-            descend(weight.data, self.velocities[name], gradient, self.recipe)
-
-    def zero_grad(self) -> None:
-        for weight in self.weights.values():
-            weight.grad = None
 
 
 def fine_tunes(job: Train) -> bool:
@@ -94,7 +72,7 @@ class LocalTraining:
         self.classes = torch.arange(classes, device=device)
         self.adjustment = torch.from_numpy(logit_adjustment(job, targets, classes)).to(device)
         self.taught = torch.zeros(len(rows) if teacher else 0, classes, device=device)  # asked once, in the first epoch
-        self.optimiser = Sgd(student, job.recipe, strategy_for(job.card, job.recipe))
+        self.optimiser = (Adam if fine_tunes(job) else Sgd)(student, job.recipe, strategy_for(job.card, job.recipe))
         self.norms = [layer for layer in student.modules() if isinstance(layer, _BatchNorm)]
         room_bytes = BATCH_NORM_ACTIVATION_BYTES if self.norms and not fine_tunes(job) else ACTIVATION_BYTES
         self.micro_batch = max(room_bytes // _activation_bytes(student), 2)
@@ -140,14 +118,15 @@ class LocalTraining:
         return {name: tensor for name, tensor in self.student.state_dict().items() if tensor.dtype != torch.bool}
 
     def _state(self) -> dict[str, torch.Tensor]:
-        velocities = {f"{name}@velocity": velocity for name, velocity in self.optimiser.velocities.items()}
-        return self.trained() | velocities | {"taught": self.taught}
+        return self.trained() | self.optimiser.state() | {"taught": self.taught}
 
     def _gradients(
         self, step: int, read: np.ndarray, inputs: torch.Tensor, scaler: torch.GradScaler, first_epoch: bool
     ) -> torch.Tensor:
         """Sum a batch's gradients, in pieces that fit the memory. Return a number that is finite if all went well."""
         places = torch.from_numpy(self.place[read]).to(inputs.device)
+        if fine_tunes(self.job) and self.job.card.image_px:
+            inputs = shifted(inputs, self.job.seed % 2**63 + step)
         if self.student.training != (len(read) > 1):
             self._train_mode(len(read) > 1)  # one sample has no batch statistics, so it uses the running ones
         while True:
@@ -171,6 +150,8 @@ class LocalTraining:
         with self.loader.mode.autocast():
             logits = self.student(inputs)
         one_hot = (self.targets[places, None] == self.classes).float()
+        if fine_tunes(self.job):
+            one_hot = (1 - LABEL_SMOOTHING) * one_hot + LABEL_SMOOTHING / len(self.classes)
         taught = self.taught[places] if self.teacher else None
         gradient = logit_gradient(
             torch, logits.detach(), one_hot, self.adjustment, taught, self.job.recipe, self._task_gradient

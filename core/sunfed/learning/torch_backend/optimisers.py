@@ -1,0 +1,62 @@
+"""Local optimisers. Not torch's own classes, which import its compiler and so add seconds to a worker's start."""
+
+import math
+
+import torch
+
+from sunfed.config.methods import Recipe
+from sunfed.learning.objective import descend
+from sunfed.learning.torch_backend.models import Network
+from sunfed.strategies.base import Strategy
+
+BETAS, EPSILON = (0.9, 0.999), 1e-8
+MAX_GRADIENT_NORM = 2.0
+
+
+class Sgd:
+    def __init__(self, network: Network, recipe: Recipe, strategy: Strategy) -> None:
+        self.weights = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
+        self.velocities = {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
+        self.param_groups = [{"params": list(self.weights.values())}]  # all that GradScaler asks for, beside `step`
+        self.recipe, self.strategy = recipe, strategy
+        corrected = self.weights if strategy.corrects_gradients else {}
+        self.start = {name: weight.detach().clone() for name, weight in corrected.items()}
+
+    def step(self) -> None:
+        for name, weight in self.weights.items():
+            descend(weight.data, self.velocities[name], self._gradient(name, weight), self.recipe)
+
+    def zero_grad(self) -> None:
+        for weight in self.weights.values():
+            weight.grad = None
+
+    def state(self) -> dict[str, torch.Tensor]:
+        return {f"{name}@velocity": velocity for name, velocity in self.velocities.items()}
+
+    def _gradient(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+        gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        return self.strategy.correct_gradient(name, gradient, weight.data, self.start[name]) if self.start else gradient
+
+
+class Adam(Sgd):
+    """With the gradient's norm clipped. It starts afresh in each round."""
+
+    def __init__(self, network: Network, recipe: Recipe, strategy: Strategy) -> None:
+        super().__init__(network, recipe, strategy)
+        self.squares = {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
+        self.steps = torch.zeros(())
+
+    def step(self) -> None:
+        gradients = {name: self._gradient(name, weight) for name, weight in self.weights.items()}
+        norm = torch.stack([torch.linalg.vector_norm(gradient) for gradient in gradients.values()]).norm()
+        clip, steps = (MAX_GRADIENT_NORM / (norm + 1e-6)).clamp(max=1), int(self.steps.add_(1))
+        first, second = 1 - BETAS[0] ** steps, math.sqrt(1 - BETAS[1] ** steps)
+        for name, gradient in gradients.items():
+            velocity, squares = self.velocities[name].lerp_(gradient.mul_(clip), 1 - BETAS[0]), self.squares[name]
+            squares.mul_(BETAS[1]).addcmul_(gradient, gradient, value=1 - BETAS[1])
+            deviation = torch.sqrt(squares, out=gradient).add_(EPSILON * second)
+            self.weights[name].data.addcdiv_(velocity, deviation, value=-self.recipe.learning_rate * second / first)
+
+    def state(self) -> dict[str, torch.Tensor]:
+        squares = {f"{name}@squares": values for name, values in self.squares.items()}
+        return super().state() | squares | {"@steps": self.steps}
