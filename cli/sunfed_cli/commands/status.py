@@ -20,6 +20,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Show how a fleet or a node is doing. The exit status is 1 if something needs attention."""
+    import gc
     import json
     import shutil
     import sys
@@ -33,7 +34,11 @@ def command(
         raise InputError(f"{given[0]} and {given[1]} were both given. Give one of RUN, --fleet and --config.")
     look = status_view.reader(given[0] if given else None)
     while True:
-        view = look()
+        gc.disable()  # in a large fleet, a third of the time would go on looking for cycles among the rows
+        try:
+            view = look()
+        finally:
+            gc.enable()
         if as_json:
             print(json.dumps(view.as_data(), indent=None if watch else 2), flush=True)
         elif watch and sys.stdout.isatty():

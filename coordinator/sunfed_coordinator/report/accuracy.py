@@ -112,7 +112,8 @@ def _from_counts(roster: Roster, adopted: ModelRecord, expected: Collection[str]
         unlearnt_classes=tuple(validation.unlearnt_classes),
     )
     if any(counts[scores.TEST] for row in roster.counts.values() for counts in row.by_class.values()):
-        return found._replace(source="nodes", test=Figure(*scores.measure(roster, adopted, scores.TEST).overall))
+        test = scores.measure(roster, adopted, scores.TEST, by_site=False)
+        return found._replace(source="nodes", test=Figure(*test.overall))
     return found
 
 
@@ -148,7 +149,7 @@ def headlines(facts: Facts) -> dict[str, str]:
         )
         if measured:
             lines[heading] = "; ".join(
-                f"{name}: {Figure(**facts[key][name]).brief()}" for _, name in measured[:WEAKEST]
+                f"{name} at {Figure(**facts[key][name]).brief()}" for _, name in measured[:WEAKEST]
             )
     return lines or {"Accuracy": "not measured yet"}
 

@@ -40,7 +40,7 @@ def write_page(fleet: StoredFleet, path: Path, headlines: Mapping[str, str], cav
     """`headlines`, if any, replace the store's own."""
     view, totals = overview.overview(fleet), fleet.totals_by_node
     view.headlines = dict(headlines) or view.headlines | {"As of": view.timeline.words(view.timeline.now_s, dated=True)}
-    view.notes = [*caveats, *view.notes]
+    view.notes = [*view.notes, *caveats]
     most = max(LEAST_POINTS, min(page_data.MAX_POINTS, POINTS // max(1, len(view.nodes))))
     nodes = (
         page_data.node(fleet.store, node.name, totals.get(node.name, NodeTotals()), view.timeline, most)

@@ -5,9 +5,11 @@ import io
 import ipaddress
 import json
 import logging
+import math
 import socket
 import socketserver
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
@@ -29,6 +31,7 @@ Reader = Callable[[], AbstractContextManager[StoredFleet]]
 
 MAX_CONNECTIONS = 32
 PATIENCE_S = 20.0
+SLOW_S, READING_SHARE = 0.5, 0.1  # an answer that takes longer gets about this share of the time
 SCRIPT_TYPE = "text/javascript; charset=utf-8"
 FRESH_HEADERS = {"Cache-Control": "no-store"}
 # Its name has its version, so a browser may keep it.
@@ -46,6 +49,7 @@ class _Server(socketserver.ThreadingTCPServer):
         self.names = {name.lower() for name in ("localhost", settings.host, *settings.names)}
         self.read = read
         self.reading = threading.Lock()  # one sheet at a time, so that viewers cannot crowd out the rounds
+        self.slow_answers: dict[str, tuple[float, bytes]] = {}  # by path: until when it is given again
         self._places = threading.Semaphore(MAX_CONNECTIONS)
         super().__init__((settings.host, port), _Handler)
 
@@ -81,8 +85,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._send_table(path)
         elif path in ("metrics", "fleet.json", "node.json"):
             try:
-                with self.server.reading, self.server.read() as fleet:
-                    body = self._read(fleet, path, parse_qs(query).get("name", [""])[0])
+                with self.server.reading:
+                    body = self._recent(path, parse_qs(query).get("name", [""])[0])
             except InputError as error:
                 return self._refuse(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
             self._answer(metrics.CONTENT_TYPE if path == "metrics" else "application/json", body)
@@ -99,6 +103,18 @@ class _Handler(BaseHTTPRequestHandler):
             return host in self.server.names or bool(ipaddress.ip_address(host))
         except ValueError:
             return False
+
+    def _recent(self, path: str, name: str) -> bytes:
+        """A large fleet takes seconds to read, so that answer is given again for a while."""
+        until_s, body = self.server.slow_answers.get(path, (-math.inf, b""))
+        if time.monotonic() < until_s:
+            return body
+        began_s = time.thread_time()
+        with self.server.read() as fleet:
+            body = self._read(fleet, path, name)
+        if (took_s := time.thread_time() - began_s) > SLOW_S and path != "node.json":
+            self.server.slow_answers[path] = time.monotonic() + took_s / READING_SHARE, body
+        return body
 
     def _read(self, fleet: StoredFleet, path: str, name: str) -> bytes:
         if path == "metrics":

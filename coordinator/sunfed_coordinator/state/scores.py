@@ -70,14 +70,11 @@ def wilson(share: float, samples: float, z: float = Z) -> tuple[float, float]:
     return max(0.0, (centre - spread) / (1 + z**2 / samples)), min(1.0, (centre + spread) / (1 + z**2 / samples))
 
 
-def measure(roster: Roster, model: ModelRecord, split: int = VALIDATION) -> Scores:
+def measure(roster: Roster, model: ModelRecord, split: int = VALIDATION, by_site: bool = True) -> Scores:
+    """In a large fleet, most of the time goes on the estimates `by_site`."""
     sites = [node for node in roster.members if not roster.is_left_out(node) and roster.members[node].samples]
-    by_site = {
-        node: _classes(roster, [node], model, split, sampled=False)
-        for node in sites
-        if _has_measured(roster, node, model, split)
-    }
-    evidence = _classes(roster, sites, model, split, sampled=len(by_site) >= SAMPLE_OF_SITES)
+    measured = {node for node in sites if _has_measured(roster, node, model, split)}
+    evidence = _classes(roster, sites, model, split, sampled=len(measured) >= SAMPLE_OF_SITES)
     taught = {
         name
         for node in sites
@@ -89,33 +86,31 @@ def measure(roster: Roster, model: ModelRecord, split: int = VALIDATION) -> Scor
         learnt = set(model.weights.classes)
     known = sorted({*roster.classes, *roster.expected_classes})
     classes = {name: evidence[name] if name in learnt else None for name in known}
+
+    def of_site(node: str) -> Estimate:
+        own, held = _classes(roster, [node], model, split, sampled=False), roster.holdings[node].classes
+        return _estimate(own[name] if name in learnt else None for name in held if name in own or name not in learnt)
+
     return Scores(
         _estimate(classes.values()),
         {name: _estimate([it]) for name, it in classes.items()},
-        {
-            node: _estimate(
-                own.get(name) if name in learnt else None
-                for name in roster.holdings[node].classes
-                if name in own or name not in learnt
-            )
-            for node, own in by_site.items()
-        },
+        {node: of_site(node) for node in sites if by_site and node in measured},
         [name for name, it in classes.items() if it and not it.measured],
-        [node for node in sites if node not in by_site and node not in roster.retired],
+        [node for node in sites if node not in measured and node not in roster.retired],
         [name for name, it in classes.items() if not it],
     )
 
 
 def as_score(roster: Roster, model: ModelRecord) -> Score | None:
     """None until a node has measured something."""
-    scores = measure(roster, model)
+    scores = measure(roster, model, by_site=False)
     if not any(counts.by_class for counts in roster.counts.values()):
         return None
     value, low, high, samples = scores.overall
     tested = any(counts[TEST] for row in roster.counts.values() for counts in row.by_class.values())
     return Score(
         validation=value,
-        test=measure(roster, model, TEST).overall.value if tested else None,
+        test=measure(roster, model, TEST, by_site=False).overall.value if tested else None,
         by_class={name: it.value for name, it in scores.by_class.items() if it.value is not None},
         interval=(low, high),
         samples=samples,

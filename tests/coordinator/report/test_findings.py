@@ -42,7 +42,7 @@ def test_the_figure_comes_with_its_interval_by_class_and_by_site(measured, capsy
     assert overall == approx([0.8, 0.7391, 0.8495, 200], abs=1e-4)
     assert (data["accuracy"], data["accuracy_samples"]) == approx((0.6, 100))
     assert data["validation_by_site"]["south"] == data["validation_by_class"]["owl"]
-    for said in ("80.0% (95% interval 73.9% to 85.0%, from 200 independent", "south: 70% (60% to 78%, n=100)"):
+    for said in ("80.0% (95% interval 73.9% to 85.0%, from 200 independent", "south at 70% (60% to 78%, n=100)"):
         assert said in text
     assert "balanced over classes" in text
 

@@ -54,6 +54,16 @@ def test_browsers_keep_only_plotly_which_is_the_script_that_its_note_describes(t
     assert hashlib.sha256(script).hexdigest() in (Path(page.__file__).parent / "plotly" / "README.md").read_text()
 
 
+@pytest.mark.parametrize(("slow_s", "rounds"), [(100, 2), (-1, 1)])
+def test_only_an_answer_that_was_slow_to_make_is_given_again(ask, nasty, monkeypatch, slow_s, rounds):
+    monkeypatch.setattr(server, "SLOW_S", slow_s)
+    monkeypatch.setattr(server, "READING_SHARE", 1e-9)
+    ask("/metrics")
+    nasty.round(2)
+    nasty.commit()
+    assert f"\nsunfed_rounds_total {rounds}.0" in ask("/metrics")[1]
+
+
 def test_metrics_keep_names_as_text_and_have_all_that_the_alerts_use(ask):
     samples = [sample for family in text_string_to_metric_families(ask("/metrics")[1]) for sample in family.samples]
     stored = {sample.labels["node"]: sample.value for sample in samples if sample.name == "sunfed_node_stored_joules"}
