@@ -62,6 +62,7 @@ class Service:
         self._parked: deque[tuple[str, bytes]] = deque(maxlen=TOTAL_WINDOW)  # requests for what there is no room for
         self._outbox_bytes = self.received_bytes = self.sent_bytes = 0
         self._job: Record | None = None  # to start after the commit
+        self._suspending: SuspendTask | None = None  # likewise, and after the job, which it must wait for
         self._idle = threading.Event()
         self._idle.set()
         self._unswept, self._draining, self._awaiting = True, False, False
@@ -147,6 +148,9 @@ class Service:
         if self._job:
             threading.Thread(target=self._work, args=(self._job,), name="job", daemon=True).start()
             self._job = None
+        if self._suspending:
+            self._suspending.start()
+            self._suspending = None
 
     def _tidy(self, machine: Machine) -> None:
         if not (self._idle.is_set() and self.disk.durable):
@@ -229,7 +233,7 @@ class Service:
 
     def _suspend(self, duration_s: float) -> None:
         woken = partial(self._steps.put, lambda host, now_s: host.handle(Connected(), now_s))
-        SuspendTask(duration_s, self.clock.now_s, self._settle, self.sleep, woken).start()
+        self._suspending = SuspendTask(duration_s, self.clock.now_s, self._settle, self.sleep, woken)
 
     def _settle(self) -> None:
         self._idle.wait()

@@ -71,6 +71,8 @@ def test_queued_messages_share_one_commit_and_no_promise_leaves_before_it(node, 
 def test_a_suspend_waits_for_the_job_and_the_worker_is_gone_by_then(node, monkeypatch):
     monkeypatch.setattr(suspend, "FAREWELL_S", 0)
     monkeypatch.setattr(suspend, "FIRST_RETRY_S", 1000)
+    start = node.start
+    node.start = lambda run: time.sleep(0.05) or start(run)  # as on a busy machine, where another thread may overtake
     happened = []
 
     def handle(event):
