@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -14,6 +15,7 @@ from sunfed_agent.node.work.table import WORK
 
 WHOLE, PRUNED = Size(prune=0, macs=2 * 10**9, values=10**6), Size(prune=0.3, macs=10**9, values=500_000)
 CARD = ModelCard(task="folder", architecture="any", features=512, sizes=(WHOLE, PRUNED))
+# Release 0.2.0's cards list such sizes.
 FROZEN = Size(prune=0, frozen=3, macs=2 * 10**9, frozen_macs=15 * 10**8, values=700_000)
 PRETRAINED = CARD.changed(pretrained=True, taps=True, sizes=(WHOLE, FROZEN))
 RADIO, FREE_RADIO = Radio(1e6, 2.0, 1.0), Radio(1e12, 0.0, 0.0)
@@ -90,10 +92,26 @@ def test_energy_that_would_spill_buys_more_training_and_stored_energy_buys_the_b
     assert (stored.option.config.epochs, spilling.option.config.epochs) == (1, 4)
 
 
-def test_the_cost_of_a_new_generation_favours_training_more_for_it():
+def test_every_node_fine_tunes_alike_and_sends_one_bit_for_each_weight_that_trains():
     planner = Planner(PRETRAINED, STAGED, ORIN, STOCK)
-    alone, committed = (planner.train(Situation(RADIO, 0, Limits(1e6), 0, overhead_j)) for overhead_j in (0, 1e4))
-    assert (alone.option.config.frozen, committed.option.config.frozen) == (3, 0)
+    for spill_j, share in itertools.product((0, 1e6), (0.25, 1)):
+        option = planner.train(Situation(RADIO, 0, Limits(1e6, traffic_bytes=1e8), spill_j, share)).option
+        assert option.config == TrainConfig(epochs=1, batch=32, int8=True)
+        assert (option.samples, option.up_bytes) == (5000 // 16, share * WHOLE.values / 8)
+
+
+def test_a_share_of_the_weights_fits_an_allowance_that_all_of_them_do_not():
+    planner, limits = Planner(PRETRAINED, STAGED, ORIN, STOCK), Limits(1e6, traffic_bytes=WHOLE.values / 16)
+    assert planner.train(Situation(RADIO, 0, limits, share=0.25))
+    assert not planner.train(Situation(RADIO, 0, limits))
+
+
+def test_scarce_bytes_buy_a_smaller_update_though_the_larger_one_fits():
+    planner = Planner(CARD, STAGED, ORIN, STOCK)
+    plenty, scarce = (
+        planner.train(Situation(FREE_RADIO, 0, Limits(1e6, traffic_bytes=left), spill_j=1e6)) for left in (1e9, 1.1e6)
+    )
+    assert (plenty.option.up_bytes, scarce.option.up_bytes) == (WHOLE.values, PRUNED.values)
 
 
 def test_only_the_dimensions_that_a_model_supports_are_offered():

@@ -11,9 +11,9 @@ from support.tiny_models import write_images, write_model
 
 @pytest.fixture(scope="session")
 def make_job():
-    def make(card, recipe, seed=0, **config):
+    def make(card, recipe, seed=0, share=1.0, **config):
         config = TrainConfig(**{"epochs": 1, "batch": 16} | config)
-        return Train(card=card, weights="0" * 64, config=config, recipe=recipe, seed=seed, residual=None)
+        return Train(card=card, weights="0" * 64, config=config, recipe=recipe, seed=seed, residual=None, share=share)
 
     return make
 

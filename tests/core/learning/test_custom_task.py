@@ -66,9 +66,9 @@ def test_the_users_loss_replaces_cross_entropy(opened, engine, make_job):
 def test_pretrained_weights_are_loaded_by_the_coordinator_alone(opened, engine, make_job):
     loaded, recipe = [], RECIPE.changed(course="staged")
     card, model, data = start(opened(pretrained=loaded.append), recipe)
-    after = engine.train(make_job(card, recipe, frozen=1), model, data, np.arange(60))[0]
+    after = engine.train(make_job(card, recipe, share=0.25), model, data, np.arange(60))[0]
     assert (card.pretrained, card.taps, len(loaded)) == (True, True, 1)
-    assert after.keys() == {"backbone.2.weight", "backbone.2.bias"}
+    assert after.keys() == {"backbone.0.weight", "backbone.0.bias"}
 
 
 def test_a_recurrent_model_is_costed_and_trains(opened, engine, make_job):

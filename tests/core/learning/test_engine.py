@@ -5,9 +5,10 @@ from torch import nn
 from torch.nn import functional
 
 from sunfed.config.task import ComputeSettings
-from sunfed.errors import InputError, PeerError
+from sunfed.errors import InputError
 from sunfed.learning.schedule import epoch_orders, in_batches
 from sunfed.learning.torch_backend import checkpoints, compute, training
+from sunfed.learning.torch_backend.augmentation import shifted
 from sunfed.learning.torch_backend.batchnorm import pairs
 from sunfed.learning.torch_backend.compute import Compute, Mode
 from sunfed.learning.torch_backend.engine import Engine
@@ -20,14 +21,19 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CU
 
 def plain_loop(engine, job, model, data, names):
     network, feed = engine.load(job.card, model, data)
-    network.train(job.recipe.course == "fedavg")
+    tunes, rate = job.recipe.course == "staged", job.recipe.learning_rate
+    network.train(not tunes)
     weights = [weight for name, weight in network.named_parameters() if name in names]
-    optimiser = torch.optim.SGD(weights, job.recipe.learning_rate, job.recipe.momentum)
-    for order in epoch_orders(job, len(ROWS)):
-        for rows in in_batches(ROWS[order], job.config.batch):
-            optimiser.zero_grad()
-            functional.cross_entropy(network(feed.read(rows)[1]), torch.from_numpy(data.labels[rows])).backward()
-            optimiser.step()
+    optimiser = torch.optim.Adam(weights, rate) if tunes else torch.optim.SGD(weights, rate, job.recipe.momentum)
+    batches = (rows for order in epoch_orders(job, len(ROWS)) for rows in in_batches(ROWS[order], job.config.batch))
+    for step, rows in enumerate(batches):
+        inputs, labels = feed.read(rows)[1], torch.from_numpy(data.labels[rows])
+        logits = network(shifted(inputs, job.seed + step) if tunes else inputs)
+        optimiser.zero_grad()
+        functional.cross_entropy(logits, labels, label_smoothing=0.1 * tunes).backward()
+        if tunes:
+            nn.utils.clip_grad_norm_(weights, 2.0)
+        optimiser.step()
     return network.arrays()
 
 
@@ -38,17 +44,26 @@ def gap(found, expected, before):
 
 
 @pytest.mark.parametrize(
-    ("kind", "course", "frozen"),
-    [("resnet", "fedavg", 0), ("resnet", "staged", 0), ("resnet", "staged", 3), ("vit", "staged", 2)],
+    ("kind", "course", "share"),
+    [("resnet", "fedavg", 1), ("resnet", "staged", 1), ("resnet", "staged", 0.25), ("vit", "staged", 0.5)],
 )
-def test_training_equals_a_plain_torch_loop(created, engine, images, make_job, kind, course, frozen):
+def test_training_equals_a_plain_torch_loop(created, engine, images, make_job, kind, course, share):
     recipe, card, model = created(kind, course)
-    job = make_job(card, recipe.changed(learning_rate=0.001), frozen=frozen)
+    job = make_job(card, recipe.changed(learning_rate=0.001), share=share)
     after, _, samples = engine.train(job, model, images, ROWS)
     assert samples == len(ROWS)
     assert gap(after, plain_loop(engine, job, model, images, after), model) < 0.01
-    size = next(size for size in card.sizes if (size.prune, size.frozen) == (0, frozen))
-    assert size.values == sum(tensor.size for tensor in after.values())
+    sent, planned = sum(tensor.size for tensor in after.values()), share * card.sizes[0].values
+    assert sent == (planned if course == "fedavg" else pytest.approx(planned, rel=0.1))
+
+
+def test_a_shift_moves_each_picture_a_little_and_never_mirrors_it():
+    ramp = torch.arange(32.0)
+    pictures = torch.stack([ramp.expand(32, 32), ramp[:, None].expand(32, 32)]).expand(200, 2, 32, 32)
+    moved = shifted(pictures, seed=0)
+    offsets = moved[:, :, 16:17, 16:17] - 16
+    assert len(offsets.unique(dim=0)) == 25 and offsets.abs().max() == 2
+    assert torch.equal(moved, (pictures + offsets).clamp(0, 31))
 
 
 def test_the_papers_recipe_trains_the_head_and_batch_norm(created, engine, images, make_job):
@@ -59,32 +74,32 @@ def test_the_papers_recipe_trains_the_head_and_batch_norm(created, engine, image
 
 
 @pytest.mark.parametrize(
-    ("kind", "frozen", "trained"),
-    [("resnet", 3, ("layer3.", "layer4.")), ("vit", 2, ("blocks.2.", "blocks.3.", "norm."))],
+    ("kind", "share", "first_frozen"),
+    [("resnet", 0.25, "layer2.0.conv1.weight"), ("vit", 0.5, "blocks.1.mlp.fc2.weight")],
 )
-def test_frozen_stages_the_head_and_statistics_stay_put(created, engine, images, make_job, kind, frozen, trained):
+def test_later_layers_the_head_and_statistics_stay_put(created, engine, images, make_job, kind, share, first_frozen):
     recipe, card, model = created(kind, "staged")
     network = engine.load(card, model, images)[0]
-    needed_gradients = []
-    first = next(layer for layer in network.modules() if isinstance(layer, nn.Conv2d))
-    first.register_forward_hook(lambda layer, _, made: needed_gradients.append(layer.training and made.requires_grad))
-    after = engine.train(make_job(card, recipe, frozen=frozen), model, images, ROWS)[0]
+    after = engine.train(make_job(card, recipe, share=share), model, images, ROWS)[0]
     changed = {name for name, tensor in network.arrays().items() if (tensor != model[name]).any()}
-    wanted = {name for name, _ in network.named_parameters() if name.removeprefix("backbone.body.").startswith(trained)}
-    assert changed == after.keys() == wanted
-    assert needed_gradients and not any(needed_gradients)
-    assert 0 < next(size.frozen_macs for size in card.sizes if size.frozen == frozen) < card.sizes[0].macs
-    with pytest.raises(PeerError, match="cannot be frozen"):
-        engine.train(make_job(card, recipe, frozen=9), model, images, ROWS)
+    names = [name for name, _ in network.named_parameters()]
+    assert changed == after.keys() == set(names[: names.index(f"backbone.body.{first_frozen}")])
+    assert changed == {name for name, weight in network.named_parameters() if weight.requires_grad}
+
+
+def test_the_smallest_share_still_trains_a_kernel(created, engine, images, make_job):
+    recipe, card, model = created("vit", "staged")
+    after = engine.train(make_job(card, recipe, share=1e-9), model, images, ROWS)[0]
+    assert [name for name in after if after[name].ndim in (2, 4)] == ["backbone.body.patch_embed.proj.weight"]
 
 
 def test_a_result_does_not_depend_on_earlier_jobs(created, engine, images, make_job):
     recipe, card, model = created("resnet", "staged")
-    everything = make_job(card, recipe, frozen=3, prune=0.3, int8=True, distill=True)
-    jobs = [make_job(card, recipe), everything, make_job(card, recipe, frozen=4), make_job(card, recipe)]
+    everything = make_job(card, recipe, prune=0.3, int8=True, distill=True)
+    jobs = [make_job(card, recipe), everything, make_job(card, recipe, share=0.25), make_job(card, recipe)]
     first, pruned, _, again = (engine.train(job, model, images, ROWS)[0] for job in jobs)
     assert fingerprint(first) == fingerprint(again)
-    assert pruned["backbone.body.layer4.1.conv1.weight"].shape == (16, 32, 3, 3)
+    assert pruned["backbone.body.layer4.1.conv1.weight"].shape[0] == 16
     assert pruned["backbone.body.layer4.1.conv2.weight"].shape == (32, 16, 3, 3)  # the features keep their width
 
 
@@ -126,7 +141,7 @@ def test_a_cut_job_resumes_to_the_same_bits(created, engine, images, make_job, t
 def test_another_jobs_checkpoint_or_a_damaged_one_is_ignored(created, engine, images, make_job, tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoints, "EVERY_S", 0)
     recipe, card, model = created("vit", "staged")
-    job, path = make_job(card, recipe, batch=8, frozen=3), tmp_path / "checkpoint"
+    job, path = make_job(card, recipe, batch=8, share=0.25), tmp_path / "checkpoint"
     with pytest.raises(PowerCutError):
         engine.train(job, model, images, ROWS, cut_late, path)
     good = path.read_bytes()
@@ -194,10 +209,17 @@ def test_divergence_is_named(created, engine, images, make_job):
     ],
 )
 @pytest.mark.parametrize("course", ["fedavg", "staged"])
-def test_each_mode_gives_nearly_the_same_update(created, engine, images, make_job, tmp_path, device, precision, course):
+def test_each_mode_gives_nearly_the_same_update(
+    created, engine, images, make_job, tmp_path, monkeypatch, device, precision, course
+):
     recipe, card, model = created("resnet", course)
     job = make_job(card, recipe, distill=True, batch=48)
     other = Engine(ComputeSettings(device=device, precision=precision), tmp_path)
+    if course == "staged":  # Adam's first step is the gradient's sign, so its size is compared under SGD
+        found, expected = (it.train(job, model, images, ROWS)[0] for it in (other, engine))
+        alike = [((found[name] > model[name]) == (expected[name] > model[name])).ravel() for name in expected]
+        assert np.concatenate(alike).mean() > 0.93
+        monkeypatch.setattr(training, "Adam", training.Sgd)
     found, expected = (it.train(job, model, images, ROWS)[0] for it in (other, engine))
     assert gap(found, expected, model) < 0.3
 

@@ -40,13 +40,13 @@ def test_a_transformer_gives_its_class_token_and_mean_patch(created, engine, ima
     network = engine.load(card, model, images)[0].eval()
     tokens = network.backbone.body.forward_features(network.example())
     torch.testing.assert_close(network.backbone(network.example())[0], torch.cat([tokens[0, 0], tokens[0, 1:].mean(0)]))
-    assert [(size.prune, size.frozen) for size in card.sizes] == [(0, 0), (0, 2), (0, 3)]
+    assert [size.prune for size in card.sizes] == [0]
 
 
 def test_the_papers_recipe_keeps_the_pooled_last_layer(created):
     card = created("resnet", "fedavg")[1]
     assert (card.taps, card.features) == (False, 32)
-    assert [(size.prune, size.frozen) for size in card.sizes] == [(0, 0), (0.3, 0)]
+    assert [size.prune for size in card.sizes] == [0, 0.3]
 
 
 @pytest.mark.parametrize(
@@ -94,13 +94,16 @@ def test_pruning_lowers_macs_and_names_what_it_kept(created, engine, images, mak
         for axis, indices in kept.get(name, {}).items():
             expected = expected.take(indices, axis)
         np.testing.assert_allclose(after[name], expected, atol=1e-9)
-    assert card.sizes[1].macs < 0.6 * card.sizes[0].macs
-    assert card.sizes[1].values == sum(tensor.size for tensor in after.values())
+    if course == "staged":  # fine-tuning is never planned with pruning
+        assert len(card.sizes) == 1
+    else:
+        assert card.sizes[1].macs < 0.6 * card.sizes[0].macs
+        assert card.sizes[1].values == sum(tensor.size for tensor in after.values())
 
 
 def test_macs_by_hand():
     backbone = nn.Sequential(nn.Conv1d(2, 4, 3), nn.Flatten(), nn.Linear(32, 6))
-    assert count_macs(Network(backbone, (2, 10), 5)) == (8 * 4 * 2 * 3 + 32 * 6 + 6 * 5, 0)
+    assert count_macs(Network(backbone, (2, 10), 5)) == 8 * 4 * 2 * 3 + 32 * 6 + 6 * 5
 
 
 class Written(nn.Module):
@@ -127,11 +130,11 @@ class Written(nn.Module):
     ],
     ids=["linear", "matmul", "conv", "attention", "multi-head", "encoder", "lstm"],
 )
-def test_macs_count_functions_and_fused_layers_and_tell_the_frozen_ones(step, layer, macs):
+def test_macs_count_functions_and_fused_layers_whether_they_train_or_not(step, layer, macs):
     network = Network(Written(step, layer), (5, 8), 3)
-    assert count_macs(network).total == macs + 8 * 3
+    assert count_macs(network) == macs + 8 * 3
     network.backbone.requires_grad_(False)
-    assert count_macs(network) == (macs + 8 * 3, macs)
+    assert count_macs(network) == macs + 8 * 3
 
 
 def test_a_graph_that_torch_pruning_would_never_finish_is_refused(created, engine, images):

@@ -130,7 +130,7 @@ def count_macs(network: Network) -> int:
     fused, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
     try:
         with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), counter:
-            network.eval()(network.example())
+            network.eval()(network.example().requires_grad_().clone())  # frozen attention would be fused too
     finally:
         torch.backends.mkldnn.enabled = fused
     return counter.get_total_flops() // 2
