@@ -1,7 +1,8 @@
 """The real state machines under seeded schedules of faults: `python benchmarks/simulation.py [SCHEDULES] [PROCESSES]`.
 
 Each schedule is hours of power cuts, bad links, full disks, clock steps and orders, and then a calm in which the fleet
-must recover. To look into one that fails, call `machines.chaos.play(seed)`.
+must recover, or say why it cannot. Half have data like the field's.
+To look into one that fails, call `simulation.chaos.play(seed)`.
 """
 
 import logging
@@ -11,7 +12,7 @@ from collections import Counter
 from multiprocessing import Pool
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path[0] = str(Path(__file__).parents[1] / "tests")  # in its own folder, this file would pass for the package
 
 from simulation.chaos import play
 from simulation.disks import Violation

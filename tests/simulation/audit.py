@@ -1,6 +1,7 @@
 """The coordinator's invariants, judged from what reaches its disk and what leaves it."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from simulation.disks import require
@@ -8,6 +9,7 @@ from sunfed.protocol.history import Round
 from sunfed.protocol.messages import Invitation, Receipt
 from sunfed.tensors import head
 from sunfed.tensors.codec import CLASSES, unpack_names
+from sunfed.units import HOUR_S
 from sunfed_coordinator.rounds.work.table import WORK
 from sunfed_coordinator.state.fleet import FleetState, Pending
 from sunfed_coordinator.state.progress import Aggregate, Aggregated
@@ -18,6 +20,7 @@ class Absorbed(NamedTuple):
 
     job: Aggregate
     result: Aggregated
+    at_s: float
 
 
 class Audit:
@@ -25,12 +28,14 @@ class Audit:
         self.world = world
         self.fates = {}  # (node, round) -> "pending", "counted" or "void"
         self.receipts = set()
+        self.steps = defaultdict(list)  # by node: the samples that it had at each gradient step that it was in
+        self._learnt_s = -math.inf
         self._pending, self._invited = {}, {}
         self._state, self._closed = FleetState(), 0
 
     def advanced(self, job, result):
         if isinstance(result, Aggregated):
-            self.world.hub.disk.log(None, None, Absorbed(job, result))
+            self.world.hub.disk.log(None, None, Absorbed(job, result, self.world.hub.now_s))
 
     def committed(self, writes):
         parts, stepped = Counter(), False
@@ -40,6 +45,7 @@ class Audit:
                 require(job.step == "begin" or job.progress == self._state.progress, "a step began from an old model")
                 parts.update((part.node, part.blob) for part in job.parts if part.blob)
                 stepped = True
+                self._note_taken(*record)
             elif isinstance(record, FleetState):
                 self._state = record
             elif isinstance(record, Round):
@@ -71,12 +77,24 @@ class Audit:
         if (round_ := machine.state.open) and not hub.job and not machine.failure:
             require(hub.host.wake_at_s() <= round_.deadline_s, f"nothing will close round {machine.state.round}")
 
+    def stall_is_true(self, hub):
+        if hub.machine.stall:
+            require(hub.now_s - self._learnt_s >= HOUR_S - 1, f"it learns, and claims that {hub.machine.stall}")
+            require(hub.machine.orders.mode == "running", "a trial that was paused on purpose claims a stall")
+
+    def statistics_counts(self, holding):
+        """The samples of each class that a node's statistics bring to the head."""
+        if not holding.counted:
+            return Counter()
+        require(holding.statistics, "statistics that are gone still count")
+        return self._counts(holding.statistics, "counts")
+
     def head_is_right(self):
         """The head rests on the statistics of each node that is counted, once, and on nothing else."""
         if not (self._state.progress and self._state.progress.solved):
             return
         holdings = [record for key, record in self.world.hub.disk.state.items() if key.startswith("holding/")]
-        expected = sum((self._counts(it.statistics, "counts") for it in holdings if it.counted), Counter())
+        expected = sum((self.statistics_counts(it) for it in holdings), Counter())
         found = self.head_counts()
         require(found == expected, f"the head counts {found}, and the nodes' statistics {expected}")
 
@@ -84,6 +102,12 @@ class Audit:
         """The samples of each class that the head on disk was solved from."""
         version = self._state.progress.head
         return self._counts(version.exact, head.COUNTS) if version else Counter()
+
+    def _note_taken(self, job, result, at_s):
+        for part in job.parts:
+            if job.step in ("head", "train") and part.node not in result.refused and not part.left_out:
+                self.steps[part.node].append(sum(self.world.nodes[part.node].worker.data.values()))
+                self._learnt_s = at_s
 
     def _counts(self, digest, name):
         arrays = self.world.hub.worker.read(digest)

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from functools import partial
 
-from simulation.disks import require
+from simulation import field_data, recovery
 from simulation.stations import EPOCH_S, ERRAND_S
 from simulation.world import COURSES, LATENCY_S, World, miniature
 from sunfed.protocol.events import Reconfigured
@@ -20,8 +20,9 @@ FAULTS = 40
 class Chaos:
     def __init__(self, seed):
         course = COURSES[seed % len(COURSES)]
-        trial = {"round": {"deadline_s": (HOUR_S, 400)[seed // 6 % 2]}}
-        self.world = world = World(course, 2 + seed // 3 % 2, seed, trial, {"pause_s": 900}, boot=False)
+        is_ugly = seed // 12 % 2
+        trial = {"round": {"deadline_s": (HOUR_S, 400)[seed // 6 % 2] * (4 if is_ugly else 1)}}  # its nodes are larger
+        self.world = world = World(course, 2 + seed // 3 % 2 + 2 * is_ugly, seed, trial, {"pause_s": 900}, boot=False)
         self.rng = rng = world.rng
         self.tally = Counter()
         self.loss, self.repeat, self.lag = (rng.choice([0, 0.02, 0.1, 0.25]) for _ in range(3))
@@ -33,10 +34,18 @@ class Chaos:
         if rng.random() < 0.3:
             self.spend_allowance(world.nodes["n0"])
         for station in world.stations:
-            world.after(rng.uniform(0, 100), station.boot)
+            late_s = (
+                rng.choice([0, 0, 1, 5, 5 if course == "papers" else 25]) * HOUR_S
+                if is_ugly and station is not world.hub
+                else 0
+            )
+            world.after(late_s + rng.uniform(0, 100), station.boot)
         faults = {self.cut: 12, self.outage: 3, self.broker: 1, self.clock_step: 2, self.full_disk: 2, self.drain: 2}
         faults |= {self.blind: 1, self.crash: 2, self.strain: 1, self.grow: 1, self.sweep: 3, self.reflash: 0.2}
         faults |= {self.pause: 1, self.roll_back: 1, self.revoke: 0.7, self.retune: 0.4}
+        if is_ugly:
+            field_data.deal(world)
+            faults |= {self.die: 1, self.retire: 1}
         for fault in rng.choices(list(faults), list(faults.values()), k=rng.randint(FAULTS // 4, FAULTS)):
             then = self.ambushes.append if rng.random() < 0.5 else self.strike
             world.after(rng.uniform(100, STORMY_S), partial(then, fault))
@@ -121,6 +130,9 @@ class Chaos:
             node.kill(self.span_s())
             node.format()
 
+    def die(self):
+        self.node().die()
+
     def spend_allowance(self, node):
         """Leave enough for a few rounds, or for a few offers."""
         node.budget = node.budget.changed(monthly_mb=50)
@@ -139,6 +151,12 @@ class Chaos:
         world.order(revoked=(self.node().name,))
         if self.rng.random() < 0.3:
             world.after(self.span_s(), partial(world.order, revoked=()))
+
+    def retire(self):
+        world = self.world
+        world.order(retired=(*world.orders.retired, self.node().name))
+        if self.rng.random() < 0.3:
+            world.after(self.span_s(), partial(world.order, retired=()))
 
     def retune(self):
         world = self.world
@@ -160,36 +178,6 @@ class Chaos:
                 node.budget = world.budget
                 node.reboot()
 
-    def recover(self):
-        world, hub = self.world, self.world.hub
-        live = [node for name, node in world.nodes.items() if name not in world.orders.revoked]
-        names, classes = {node.name for node in live}, {name for node in live for name in node.worker.data}
-
-        def has_learnt():
-            if hub.job or not hub.progress or not hub.progress.adopted or hub.machine.roster.members.keys() != names:
-                return False
-            if world.course == "papers":
-                return names <= {row.node for row in hub.disk.history[heard:] if isinstance(row, Contribution)}
-            serving = {node.machine.deployed and node.machine.deployed.model for node in live}
-            return world.resting and serving == {hub.progress.adopted.weights.model} and is_whole()
-
-        def is_whole():
-            if world.course == "scratch":
-                return classes <= set(hub.progress.trained.classes)
-            samples = sum((Counter(node.worker.data) for node in live), Counter())
-            return world.audit.head_counts() == samples and classes == set(hub.progress.head.classes)
-
-        heard = len(hub.disk.history)
-        world.until(has_learnt, within_s=4 * DAY_S)
-        world.until(lambda: not (hub.job or hub.machine.state.open))
-        require(not hub.machine.roster.pending, "an update with a receipt is still waiting")
-        require(hub.machine.roster.holdings.keys() == names, "a revoked node's statistics are still in the sum")
-        for digest in hub.progress.blobs() - {""}:
-            hub.disk.blobs.read(digest)
-        for node in live:
-            for digest in node.machine.deployed.parts if node.machine.deployed else ():
-                node.disk.blobs.read(digest)
-
 
 def play(seed):
     """Raise `Violation` if an invariant fails. Return counts of what happened."""
@@ -198,7 +186,10 @@ def play(seed):
         world = chaos.world
         world.run(STORMY_S)
         chaos.calm()
-        chaos.recover()
+        recovery.recovers(world)
+        if seed % 5 == 0 and recovery.sound(world):
+            recovery.stalls_and_resumes(world, hindrance := chaos.rng.choice([*recovery.HINDRANCES]))
+            chaos.tally[f"stall: {hindrance}"] += 1
     counts = chaos.tally + Counter(f"updates {fate}" for fate in world.audit.fates.values())
     counts.update(f"rounds: {row.work}" for row in world.rounds)
     counts.update("late updates" for row in world.hub.rows(Contribution) if row.late)

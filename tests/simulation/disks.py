@@ -6,6 +6,7 @@ from collections import defaultdict
 
 import msgpack
 
+from sunfed.errors import MissingBlob
 from sunfed.records import Blob, digest_of
 
 
@@ -75,7 +76,7 @@ class Blobs:
     def read(self, digest, offset=0, size=None):
         if digest not in self.files:
             require(digest in self.lost, f"blob {digest[:8]} is needed, and was swept or never stored")
-            raise FileNotFoundError(f"blob {digest[:8]} is missing")
+            raise MissingBlob(digest, "memory")
         return self.files[digest][offset : None if size is None else offset + size]
 
     def check(self, digest):

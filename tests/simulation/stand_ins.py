@@ -25,7 +25,8 @@ from sunfed.tensors.sketch import Sketch
 
 WIDTH = 4
 BODY = "backbone.weight"
-HELD_OUT = 20  # of each class
+HELD_OUT = 20  # of each class, at most
+SENSOR_FAULTS = ("dead", "unscaled", "shifted")
 
 
 def centre(name):
@@ -38,6 +39,18 @@ class StandIn:
         self.data = dict.fromkeys(classes, 100)  # training samples of each class
         self.spoil = lambda update: update
         self.has_test_data = False
+        self.look = np.zeros(WIDTH)  # what its site adds to every feature vector
+        self.fault = ""  # one of SENSOR_FAULTS
+
+    @property
+    def releasable(self):
+        """The samples of each class that its statistics may cover."""
+        large = {name: count for name, count in self.data.items() if count >= thresholds.MIN_CLASS_SAMPLES}
+        return large if sum(large.values()) >= thresholds.MIN_UPLOAD_SAMPLES else {}
+
+    @property
+    def held_out(self):
+        return {name: min(HELD_OUT, count // 5) for name, count in self.data.items() if count >= 5}
 
     def run(self, job, share=1.0):
         for digest in job.stock.blobs() if hasattr(job, "stock") else ():
@@ -47,7 +60,7 @@ class StandIn:
                 return self.create()
             case ScanData():
                 ledger = self.write({"data": pack_names([repr(self.data)])}).digest if job.held_out else None
-                return self.stock(job.stock.changed(ledger=ledger), self.data)
+                return self.stock(job.stock.changed(ledger=ledger))
             case Apply():
                 model = self.read(job.base)
                 for patch in job.patches:
@@ -84,12 +97,14 @@ class StandIn:
         weights = self.write({BODY: body, CLASSES: pack_names([])} | blank)
         return Created(card=card, weights=weights, has_test_data=self.has_test_data)
 
-    def stock(self, old, data):
-        samples, held_out = sum(data.values()), HELD_OUT * len(data)
-        stock = DataSummary(samples=samples, held_out=held_out, classes=tuple(data), ledger=old.ledger, books=old.books)
+    def stock(self, old):
+        samples, held_out = sum(self.data.values()), sum(self.held_out.values())
+        stock = DataSummary(
+            samples=samples, held_out=held_out, classes=tuple(self.data), ledger=old.ledger, books=old.books
+        )
         if not self.generations:
             return stock
-        statistics = old.books and old.books[0].statistics
+        statistics, samples = old.books and old.books[0].statistics, sum(self.releasable.values())
         backlog = samples - (int(self.read(statistics.digest)["counts"].sum()) if statistics else 0)
         return stock.changed(releasable=samples, backlog=abs(backlog), unseen=abs(backlog))
 
@@ -104,34 +119,37 @@ class StandIn:
 
     def gather(self, job, share):
         self.read(job.models["backbone"].blob)
-        generation, names = job.models["backbone"].model, tuple(self.data)
+        generation, names = job.models["backbone"].model, tuple(self.releasable)
         book = next((book for book in job.stock.books if book.generation == generation), None)
         others = tuple(other for other in job.stock.books if other is not book)[:1]
         statistics, samples = book and book.statistics, 0
-        if share == 1 and min(self.data.values()) >= thresholds.MIN_CLASS_SAMPLES:
-            labels = np.repeat(np.arange(len(names)), list(self.data.values()))
+        if share == 1 and names:
+            labels = np.repeat(np.arange(len(names)), list(self.releasable.values()))
             features = np.random.default_rng(seed_for(self.name, generation)).normal(size=(len(labels), WIDTH))
-            features += np.array([centre(name) for name in names])[labels]
+            centres = np.roll([centre(name) for name in names], self.fault == "shifted", axis=0)
+            features = (features + centres[labels] + self.look) * {"dead": 0, "unscaled": 255}.get(self.fault, 1)
             sketch = Sketch.of(Moments.of(features.astype(np.float32), labels, names))
             statistics, samples = self.write(self.spoil(sketch.pack())), len(labels)
         releases = self.write({"of": pack_names([generation, str(samples)])}).digest
         book = GenerationUploads(generation=generation, releases=releases, statistics=statistics)
-        stock = self.stock(job.stock.changed(books=(book, *others)), self.data)
+        stock = self.stock(job.stock.changed(books=(book, *others)))
         return WorkResult(update=statistics if samples or not stock.backlog else None, samples=samples, stock=stock)
 
     def check(self, job):
         """A model's accuracy is drawn from its fingerprint, so some candidates are adopted and some are not."""
         slots = ("backbone", "candidate"), ("adopted-backbone", "adopted")
         models = [[job.models[slot] for slot in pair if slot in job.models] for pair in slots]
-        counts = np.full((len(self.data), 1 + len(models), 2), HELD_OUT, np.int64)
+        held_out = self.held_out
+        counts = np.ones((len(held_out), 1 + len(models), 2), np.float32)
         for column, parts in enumerate(models, 1):
             known = unpack_names([self.read(part.blob) for part in parts][-1][CLASSES])
-            hits = 12 + seed_for(parts[-1].model) % 3  # so close that a model with more classes always wins
-            counts[:, column] = [[hits * (name in known)] for name in self.data]
-        report = {CLASSES: pack_names(list(self.data)), "counts": counts}
+            share = 0.6 + seed_for(parts[-1].model) % 3 / 20  # so close that a model with more classes always wins
+            counts[:, column] = np.reshape([name in known for name in held_out], (-1, 1)) * share * (not self.fault)
+        counts *= np.reshape([*held_out.values()], (-1, 1, 1))
+        report = {CLASSES: pack_names(list(held_out)), "counts": counts}
         if job.ranges:
             report["ranges"] = np.array([[0, seed_for(models[0][-1].model) % 100]], np.float32)
-        return WorkResult(update=self.write(self.spoil(report)), samples=HELD_OUT * len(self.data))
+        return WorkResult(update=self.write(self.spoil(report)), samples=sum(held_out.values()))
 
     def read(self, digest):
         return codec.decode(self.blobs.read(digest))

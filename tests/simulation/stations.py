@@ -10,7 +10,7 @@ from sunfed import clock
 from sunfed.config.cost_table import CostRow, Profile, StartupCosts
 from sunfed.config.radio import Radio
 from sunfed.protocol.events import Connected, Done, Reconfigured
-from sunfed.protocol.jobs import Failed, attempt
+from sunfed.protocol.jobs import Failed, ScanData, attempt
 from sunfed.protocol.messages import COORDINATOR
 from sunfed.service.host import Host, Ports
 from sunfed.units import DAY_S, WH_J
@@ -47,7 +47,8 @@ class Station:
         self.online, self.asleep = True, False
         self.down_s = 30.0  # after the fuse has blown
         self.wall_s = EPOCH_S  # the wall clock's reading at the world's time zero
-        self.slowness = 1.0
+        self.slowness, self.scan_s = 1.0, ERRAND_S
+        self.dead = False  # for good
         self.failures = []  # what the next jobs end with, in place of their results
         self.jobs = []  # all that were started
         self._mark, self.boots, self._booted_s, self._offset_s = None, 0, 0.0, 0.0
@@ -65,7 +66,7 @@ class Station:
         return [row for row in self.disk.history if isinstance(row, kind)]
 
     def boot(self):
-        if self.host:
+        if self.host or self.dead:
             return
         world, disk = self.world, self.disk
         self.boots, self._booted_s = self.boots + 1, world.now_s - 20
@@ -82,6 +83,10 @@ class Station:
         self.disk.writes.clear()
         if back_in_s is not None:
             self.world.after(back_in_s, self.boot)
+
+    def die(self):
+        self.kill()
+        self.dead = True
 
     def format(self):
         self.disk = Disk()
@@ -130,6 +135,7 @@ class Station:
         require(not self.job, f"{self.name} started a second job")
         self._settle()
         time_s = max(self._true_time_s(run) * self.slowness, ERRAND_S) if run.cost else ERRAND_S
+        time_s = self.scan_s if isinstance(run.job, ScanData) else time_s
         self.job = job = run, self.world.now_s, time_s
         self.jobs.append(run.job)
         self.world.on_job(self, time_s)
@@ -235,6 +241,7 @@ class Hub(Station):
 
     def _inspect(self):
         self.world.audit.rounds_end(self)
+        self.world.audit.stall_is_true(self)
 
 
 class Pole(Station, Sensor):

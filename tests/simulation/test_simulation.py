@@ -7,7 +7,7 @@ from simulation.disks import Violation
 from simulation.planted import BUGS
 
 
-@pytest.mark.parametrize("seed", [*range(36), 71, 428])
+@pytest.mark.parametrize("seed", range(48))
 def test_the_invariants_hold_and_the_fleet_recovers(seed):
     counts = play(seed)
     assert counts["updates counted"] > 0

@@ -33,7 +33,7 @@ class Site(NamedTuple):
     @classmethod
     def of(cls, sketch: Sketch) -> "Site":
         variance = sketch.variance()
-        rest_share = float(sketch.rest.sum() / max(variance.sum(), 1e-300))
+        rest_share = float(sketch.rest.sum()) / max(float(variance.sum()), 1e-300)
         return cls(sketch.classes, sketch.groups, sketch.means.astype(np.float32), variance, rest_share)
 
 

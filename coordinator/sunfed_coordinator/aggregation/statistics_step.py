@@ -26,7 +26,7 @@ def run(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
         try:
             sites[part.node] = screening.Site.of(verified(load(part.blob), job.trial.round.max_samples))
             digests[part.node] = part.blob
-        except (PeerError, FileNotFoundError) as error:
+        except PeerError as error:
             refused[part.node] = str(error)[:500]
     for other in job.others:
         if other.node not in digests and not other.left_out:
@@ -58,13 +58,15 @@ def _as_few(sketch: Sketch) -> Sketch:
 
 
 def _solved(job: Aggregate, progress: GlobalState, total: lda.Pooled, tainted: bool, blobs: Blobs) -> GlobalState:
+    # The adopted model gives way at once only if something that it has learnt is gone, and not merely awaited.
+    is_outdated = progress.generation_is_adopted and (tainted or progress.forced or not job.is_partial)
     if not total.classes:
-        adopted = None if progress.generation_is_adopted else progress.adopted
+        adopted = None if is_outdated else progress.adopted
         return progress.begin("head", head=None, candidate=None, due=False, adopted=adopted)
     old = read(blobs, progress.head.exact) if progress.head else {}
     known = codec.unpack_names(old[CLASSES]) if old else []
     if tainted or not set(known) <= set(total.classes):
-        forced = progress.forced or progress.generation_is_adopted
+        forced = progress.forced or is_outdated
         old, known, progress = {}, [], progress.begin("head", trained=progress.backbone, forced=forced)
     classes = known + sorted(set(total.classes) - set(known))
     # The hidden layer was trained on one standardisation, so that stays as long as the layer does.

@@ -44,7 +44,12 @@ def nominate(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
 def rest(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
     """Whatever comes later starts from the adopted model, and not from weights that did worse."""
     assert progress.adopted
-    progress = _restart_from(progress.adopted, job, progress.begin("rest", due=False, candidate=None), blobs)
+    adopted, progress = progress.adopted, progress.begin("rest", due=False, candidate=None)
+    # A head with other classes than the adopted one's is all that the statistics fit, so it stays.
+    if not (progress.generation_is_adopted and progress.head and progress.head.classes != adopted.weights.classes):
+        progress = _restart_from(adopted, job, progress, blobs)
+    if progress.forced:  # the adopted head rests on statistics that were removed while a new backbone was awaited
+        progress = progress.begin("head", head=None, solved=False)
     return Aggregated(progress=progress, note=job.note)
 
 
@@ -102,9 +107,14 @@ def _restart_from(model: ModelRecord, job: Aggregate, progress: GlobalState, blo
         weights = fedavg.with_classes(weights, progress.trained.classes)
         return progress.changed(trained=publish(blobs, weights, progress.trained))
     same = progress.head and model.backbone.model == progress.generation
-    if same and progress.head and progress.head.classes == model.weights.classes:
+    fits = same and progress.head and progress.head.classes == model.weights.classes
+    if fits and progress.head:
         weights |= {name: counts for name, counts in read(blobs, progress.head.exact).items() if name == head.COUNTS}
     version = publish(blobs, head_step.trainable(weights, job.trial.seed), progress.head if same else None)
     return progress.changed(
-        backbone=model.backbone, trained=model.backbone, head=version, solved=bool(same), last_updates={}
+        backbone=model.backbone,
+        trained=model.backbone,
+        head=version,
+        solved=progress.solved and bool(fits),
+        last_updates={},
     )

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+from sunfed.config.thresholds import MIN_CLASS_SAMPLES
 from sunfed.protocol.messages import Offer
 from sunfed.protocol.model_card import ModelCard, Work
 from sunfed_coordinator.state.progress import GlobalState
@@ -87,8 +88,8 @@ class Course:
 
 
 def _can(offer: Offer, work: Work) -> bool:
-    if work not in offer.works:
+    if work not in offer.works or (work != "train" and offer.samples < MIN_CLASS_SAMPLES):
         return False
     if work == "train":
         return offer.cost_j is not None
-    return min(offer.margin_j, offer.samples, offer.bytes_for_steps if work == "head" else offer.spare_bytes) > 0
+    return min(offer.margin_j, offer.bytes_for_steps if work == "head" else offer.spare_bytes) > 0

@@ -66,7 +66,8 @@ class PretrainedCourse(StagedCourse):
             )
         if awaited := self._awaited_statistics():
             note = f"the new backbone was given up: no statistics came from {listed(awaited)}"
-            return Step("give up", note) if self.stage_age_s >= LONGEST_WAIT_S else None
+            is_hopeless = self.stage_age_s >= LONGEST_WAIT_S or self.roster.retired.issuperset(awaited)
+            return Step("give up", note) if is_hopeless else None
         owing = {node: offer for node, offer in offers.items() if self._owes_statistics(node, offer)}
         if (
             self.able(owing, "statistics")
@@ -98,7 +99,7 @@ class PretrainedCourse(StagedCourse):
         served = self.roster.classes.keys() & set(adopted.weights.classes)
         if served <= covered and self._weight(present) >= ENOUGH_SAMPLES * self._weight(earlier):
             return []
-        return [node for node in earlier if node not in present]
+        return [node for node in earlier if not holdings[node].statistics]
 
     def _next_block(self, trial: TuningTrial, offers: Offers) -> Step | GlobalState | None:
         if trial.judged:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 
 from sunfed.formatting import some
-from sunfed.protocol.backoff import FREE_TRIES
+from sunfed.protocol.backoff import FREE_TRIES, LONGEST_PAUSE_S
 from sunfed.protocol.model_card import Work
 from sunfed.units import DAY_S
 from sunfed_coordinator import selection
@@ -43,7 +43,9 @@ class StagedCourse(Course):
     def request(self, offers: Offers) -> RoundRequest:
         progress = self.progress
         if progress.candidate:
-            return self._for_step("check", offers)
+            return self._for_step(
+                "check", {node: it for node, it in offers.items() if not self.roster.is_left_out(node)}
+            )
         if progress.stage == "rest":
             unmeasured = self._unmeasured(offers)
             return RoundRequest("check", unmeasured) if unmeasured else RoundRequest(None, {})
@@ -128,6 +130,8 @@ class StagedCourse(Course):
         """A node whose work keeps coming to nothing must not keep the whole fleet spending."""
         member = self.roster.members[node]
         pause_s = DAY_S * 2 ** min(member.misses - FREE_TRIES, 6)
+        if not member.refusal:  # it may only have had a spell of bad weather
+            pause_s = min(pause_s, LONGEST_PAUSE_S)
         return member.misses < FREE_TRIES or self.now_s - member.missed_s >= pause_s
 
 

@@ -57,7 +57,7 @@ class Coordinator(Timed):
         self.waiting_for = ""  # why no round is open
         self.resting = False  # nothing is left to do until data changes, or another node can work
         self.stall = ""  # why learning is stuck, if it is
-        self._review_at_s = -math.inf
+        self._review_at_s, self._started_s = -math.inf, math.inf
         self._participants = Participants(self.roster, self.state.round if self.state.open else None, self._act)
         self._offer_pool = OfferPool()
         self._greeted: set[str] = set()
@@ -224,7 +224,12 @@ class Coordinator(Timed):
                 self._note(f"evaluation failed: {result.reason}" if isinstance(result, Failed) else "")
                 self._set(evaluated=None if self.failure else result, evaluated_model=job.parts[-1].model)
             case Failed():
-                self._retry_at_s = self._now_s + JOB_RETRY_S
+                course = self._course()
+                if course and result.blob and (progress := pending_updates.without_lost_blob(course, result.blob)):
+                    self.failure = None
+                    self._move(progress)
+                else:
+                    self._retry_at_s = self._now_s + JOB_RETRY_S
 
     # Steps
 
@@ -337,7 +342,9 @@ class Coordinator(Timed):
     def _review(self) -> None:
         """See whether learning is stuck."""
         state, course, now_s = self.state, self._course(), self._now_s
-        self._review_at_s, self.stall = now_s + stall.REVIEW_S, ""
+        self._started_s = min(self._started_s, now_s)
+        # Offers are not stored, so just after a start it soon looks again.
+        self._review_at_s, self.stall = now_s + min(stall.REVIEW_S, 60 + now_s - self._started_s), ""
         self._due(self._review_at_s)
         at_rest = course and course.progress.stage == "rest" and not course.progress.candidate
         if not course or at_rest or self.finished or self.orders.mode != "running":
@@ -345,10 +352,11 @@ class Coordinator(Timed):
                 self._set(advanced_s=None)
         elif state.advanced_s is None:
             self._set(advanced_s=now_s)
+        elif self.failure and now_s < self._retry_at_s + JOB_RETRY_S:
+            self.stall = stall.own_failure(self.failure.reason, now_s - state.advanced_s)
         else:
-            self.stall = stall.reason(
-                course, self._offer_pool.latest(now_s), self.waiting_for, now_s - state.advanced_s
-            )
+            offers, working = self._offer_pool.latest(now_s), self._participants.outstanding
+            self.stall = stall.reason(course, offers, working, self.waiting_for, now_s - state.advanced_s)
 
     def _close(self, round_: OpenRound) -> None:
         seats = {node: seat for node in self._participants.seated if (seat := self._participants.seat(node))}

@@ -7,7 +7,7 @@ from sunfed.protocol.model_card import Work
 from sunfed_coordinator.courses.base import Course, Offers
 from sunfed_coordinator.rounds.work.table import WORK
 from sunfed_coordinator.state import scores
-from sunfed_coordinator.state.fleet import Pending
+from sunfed_coordinator.state.fleet import NodeStatistics, Pending
 from sunfed_coordinator.state.progress import Aggregate, Aggregated, ClientUpdate, GlobalState
 from sunfed_coordinator.state.roster import Roster
 
@@ -19,6 +19,21 @@ def drop_outdated(course: Course) -> list[str]:
     for key in outdated:
         pending.drop(key)
     return [f"{it.node}: its update of round {it.update.round} was for a replaced model" for it in outdated.values()]
+
+
+def without_lost_blob(course: Course, digest: str) -> GlobalState | None:
+    """If a node sent the blob, forget it, since the node can make it again. Return the state to go on from."""
+    roster, progress = course.roster, course.progress
+    updates = [key for key, it in roster.pending.items() if it.update.blob.digest == digest]
+    holders = [node for node, it in roster.holdings.items() if it.statistics == digest]
+    kept = {node: it for node, it in progress.last_updates.items() if it.blob != digest}
+    for key in updates:
+        roster.pending.drop(key)
+    for node in holders:
+        roster.holdings.put(node, roster.holdings[node].changed(statistics=None, counted=()))
+    if not (updates or holders) and kept == progress.last_updates:
+        return None
+    return progress.changed(last_updates=kept, solved=progress.solved and not holders)
 
 
 def next_job(
@@ -62,9 +77,11 @@ def record_result(course: Course, done: Aggregate, keys: Sequence[str], result: 
         roster.pending.drop(key)
     for node in done.withdrawn:
         if node in roster.members:  # it was let back in meanwhile
-            roster.holdings.put(node, roster.holdings[node].changed(statistics=None, earlier=None, ever_counted=False))
+            roster.holdings.put(node, NodeStatistics(classes=roster.holdings[node].classes))
         else:
             roster.holdings.drop(node)
+    if done.withdrawn:
+        _pardon_unopposed(course)
     if isinstance(done.progress, GlobalState) and done.progress.generation != progress.generation:
         _change_generation(roster, done.progress.generation, progress)
     if kind := WORK.get(done.step):
@@ -78,7 +95,7 @@ def record_result(course: Course, done: Aggregate, keys: Sequence[str], result: 
                 roster.amend(node, misses=0, refusal="")
         if done.step == "check" and left_out != [node for node, member in roster.members.items() if member.fault]:
             progress = _without_what_faults_taught(progress)
-    if course.VALIDATES and progress.adopted and (done.step == "check" or not progress.adopted.score):
+    if course.VALIDATES and progress.adopted and (done.step in ("check", "withdraw") or not progress.adopted.score):
         progress = progress.changed(adopted=progress.adopted.changed(score=scores.as_score(roster, progress.adopted)))
     return progress
 
@@ -98,15 +115,27 @@ def _work_job(course: Course, work: Work, round_: int, waiting: dict[str, Pendin
         )
         for _, it in sorted(waiting.items())  # float sums depend on their order
     ]
-    others = WORK[work].others(course, {part.node for part in parts}, offers)
-    return job(course, work, round_, parts=tuple(parts), others=tuple(others))
+    heard = {part.node for part in parts}
+    others = WORK[work].others(course, heard, offers)
+    absent = (it for node, it in roster.holdings.items() if not it.statistics and node not in heard)
+    is_partial = work == "statistics" and any(holding.ever_counted for holding in absent)
+    return job(course, work, round_, parts=tuple(parts), others=tuple(others), is_partial=is_partial)
+
+
+def _pardon_unopposed(course: Course) -> None:
+    """A node is judged afresh once those that contradicted it are gone."""
+    roster = course.roster
+    trusted = course.classes(node for node in roster.members if not roster.is_left_out(node))
+    for node in [node for node, member in roster.members.items() if member.fault]:
+        if trusted.isdisjoint(roster.holdings[node].classes):
+            roster.renew(node)
 
 
 def _without_what_faults_taught(progress: GlobalState) -> GlobalState:
     """Another set of sites is now trusted, so learning goes on from a fresh start of its stage."""
     if not progress.backbone:
         return progress.begin("train")
-    return progress if progress.stage == "train" else progress.begin("head", solved=False)
+    return progress.begin("head", trained=progress.backbone, solved=False)
 
 
 def _change_generation(roster: Roster, old: str, progress: GlobalState) -> None:

@@ -1,9 +1,11 @@
 """Says when learning is stuck, why, and what would help."""
 
 from collections import defaultdict
+from collections.abc import Collection
 
 from sunfed.formatting import some, span
 from sunfed.protocol import codes
+from sunfed.protocol.backoff import FREE_TRIES
 from sunfed.units import DAY_S, HOUR_S
 from sunfed_coordinator.courses.base import Course, Offers
 
@@ -24,8 +26,10 @@ _CAUSES = {
 }
 
 
-def reason(course: Course, offers: Offers, waiting_for: str, idle_s: float) -> str:
+def reason(course: Course, offers: Offers, working: Collection[str], waiting_for: str, idle_s: float) -> str:
     """Call it when there is work to do, and none has gone into the model for `idle_s`."""
+    if any(course.roster.members[node].misses < FREE_TRIES for node in working):
+        return ""
     causes = defaultdict(list)
     for node in sorted(course.roster.members.keys() - course.roster.retired):
         causes[_cause(course, node, offers)].append(node)
@@ -34,7 +38,17 @@ def reason(course: Course, offers: Offers, waiting_for: str, idle_s: float) -> s
         return ""
     details = [f"{some(causes[code])}: {text}" for code, text in _CAUSES.items() if code in causes]
     details = details or ["No node has offered. Start the agents, and run `sunfed doctor` on one"]
-    return ". ".join(filter(None, [f"nothing has been learnt for {span(idle_s)}", waiting_for.capitalize(), *details]))
+    return ". ".join(
+        filter(
+            None, [f"nothing has been learnt for {span(idle_s)}", waiting_for[:1].upper() + waiting_for[1:], *details]
+        )
+    )
+
+
+def own_failure(failure: str, idle_s: float) -> str:
+    if idle_s < FAULT_S:
+        return ""
+    return f"nothing has been learnt for {span(idle_s)}. The coordinator's own step keeps failing: {failure}"
 
 
 def _cause(course: Course, node: str, offers: Offers) -> str:
@@ -47,4 +61,8 @@ def _cause(course: Course, node: str, offers: Offers) -> str:
     features = offer.features
     if features and offer.samples and not (features.releasable or features.statistics):
         return codes.FEW_SAMPLES
-    return offer.code if offer.code in _CAUSES else UNHELPFUL
+    keeps_missing = course.roster.members[node].misses >= FREE_TRIES
+    # An offer's code is about training, and the other work is cheaper.
+    if course.progress.stage != "train" and course.able({node: offer}, "head") and not keeps_missing:
+        return UNHELPFUL
+    return offer.code if offer.code in _CAUSES else codes.PAUSED if keeps_missing else UNHELPFUL

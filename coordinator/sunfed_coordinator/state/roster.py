@@ -53,19 +53,19 @@ class Roster:
             return f"a fleet has at most {MAX_NODES} nodes"
         if len(self.classes) + len(set(classes) - self.classes.keys()) > MAX_CLASSES:
             return f"a fleet has at most {MAX_CLASSES} classes"
-        holding = self.holdings.get(node, NodeStatistics())
+        before = self.holdings.get(node, NodeStatistics()).classes
         if node not in self.members:
             self.members.put(node, Member())
-        elif classes == holding.classes:
+        elif classes == before:
             return ""
-        elif not set(classes) <= set(holding.classes):
+        elif not set(classes) <= set(before):
             self.renew(node)
-        self._recount(holding.classes, classes)
-        self.holdings.put(node, holding.changed(classes=classes))
+        self._recount(before, classes)
+        self.holdings.put(node, self.holdings.get(node, NodeStatistics()).changed(classes=classes))
         return ""
 
     def expel(self, node: str) -> None:
-        """Its holding stays until its statistics are out of the sum."""
+        """Its holding stays until its statistics are out of the head."""
         self.members.drop(node)
         self.counts.drop(node)
         self._recount(self.holdings[node].classes, ())
@@ -100,6 +100,9 @@ class Roster:
 
     def renew(self, node: str) -> None:
         """Note that a node's data has changed enough to count as unused, and to be judged afresh."""
+        holding = self.holdings[node]
+        if self.members[node].fault and not (holding.counted or holding.fault):  # so that it is asked for them again
+            self.holdings.put(node, holding.changed(statistics=None))
         self.amend(node, steps=0, grown_samples=self.members[node].samples, misses=0, fault="")
         if counts := self.counts.get(node):
             self.counts.put(node, counts.changed(model=""))

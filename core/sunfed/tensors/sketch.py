@@ -39,7 +39,12 @@ class Sketch:
     def unpack(cls, arrays: Tensors, width: int) -> "Sketch":
         """Raises PeerError unless the shapes fit and the values could have come from data."""
         if "products" in arrays:  # release 0.2.0 sent exact sums, and a coordinator may still hold some
-            return cls.of(Moments.unpack(arrays, width))
+            moments = Moments.unpack(arrays, width)
+            if not (
+                np.isfinite(moments.sums).all() and np.isfinite(moments.products).all() and all(moments.counts > 0)
+            ):
+                raise PeerError("its statistics hold NaN, infinity or a count that cannot be")
+            return cls.of(moments)
         if not arrays.keys() >= {CLASSES, "counts", "groups", "means", "directions", "deviation", "rest"}:
             raise PeerError("it holds no statistics")
         classes, rank = tuple(unpack_names(arrays[CLASSES])), arrays["directions"].size // width

@@ -227,6 +227,12 @@ def test_a_row_that_cannot_be_read_holds_up_no_other(desk):
     assert desk.store.load(COORDINATOR)["heard/pole"]["lost"] == 5
 
 
+def test_a_row_with_a_field_from_a_later_release_is_kept_without_it(desk, caplog):
+    desk.handle(report(rows=[(0, "Hour", msgpack.packb(HOUR.model_dump() | {"heat_c": 40}))]), 0)
+    desk.commit()
+    assert [row.record for row in desk.store.history(Hour)] == [HOUR] and "heat_c" in caplog.text
+
+
 def test_a_late_report_does_not_replace_a_newer_status_unless_the_clock_was_set_back(desk):
     def reason_after(event, now_s):
         desk.handle(event, now_s)

@@ -1,16 +1,19 @@
-"""Holds the name of every record and field that is stored or sent to `formats.txt`.
+"""Holds the name of every record and field that is stored or sent to `formats.txt`, and the defaults of
+those that are sent to `defaults.json`.
 
 Before a release, run this file with Python. It adds the new records and fields, and never takes any away.
 """
 
 import dataclasses
 import importlib
+import json
 import pkgutil
 from pathlib import Path
 from typing import get_args, get_type_hints
 
 import pytest
 from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 
 from sunfed.protocol.messages import KINDS
 from sunfed.records import Keyed
@@ -19,6 +22,7 @@ from sunfed_emulator.fleet.snapshot import Snapshot
 from sunfed_emulator.scenario import load_scenario
 
 PINS = Path(__file__).with_name("formats.txt")
+DEFAULTS = PINS.with_name("defaults.json")
 PARTS = ("hardware.Supply", "hardware.Battery", "hardware.Wire")  # in the order of the emulator's snapshot
 
 
@@ -88,6 +92,32 @@ def records_in(annotation):
         yield from records_in(argument)
 
 
+def sent_defaults():
+    found, waiting = {}, [*KINDS.values()]
+    while waiting:
+        kind = waiting.pop()
+        for name, (annotation, has_default) in fields_of(kind).items():
+            waiting += records_in(annotation)
+            if has_default and name != "kind":
+                default = kind.model_fields[name].get_default(call_default_factory=True)
+                found[f"{kind.__name__}.{name}"] = to_jsonable_python(default)
+    return found
+
+
+def test_the_defaults_of_what_is_sent_never_change():
+    pinned, found = json.loads(DEFAULTS.read_text()), sent_defaults()
+    assert {name: found.get(name, "gone") for name in pinned} == pinned, (
+        "A field at its default is not sent, so two releases with different defaults would misread each other. "
+        f"Change one only together with the protocol's version, and then edit {DEFAULTS.name}."
+    )
+
+
+def add_new_defaults():
+    defaults = sent_defaults() | json.loads(DEFAULTS.read_text())
+    lines = (f"  {json.dumps(name)}: {json.dumps(defaults[name])}" for name in sorted(defaults))
+    DEFAULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 def add_new_pins():
     pins, seen = read_pins(), set()
     waiting = [*map(find, pins), *KINDS.values(), *Keyed.__subclasses__()]
@@ -103,3 +133,4 @@ def add_new_pins():
 
 if __name__ == "__main__":
     add_new_pins()
+    add_new_defaults()
