@@ -12,7 +12,8 @@ from collections import Counter
 from multiprocessing import Pool
 from pathlib import Path
 
-sys.path[0] = str(Path(__file__).parents[1] / "tests")  # in its own folder, this file would pass for the package
+sys.path.pop(0)  # or this file would pass for the package of the same name
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from simulation.chaos import play
 from simulation.disks import Violation

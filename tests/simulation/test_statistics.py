@@ -60,7 +60,7 @@ def test_what_a_revoked_node_taught_does_not_come_back_when_a_new_backbone_is_gi
     old = world.hub.progress.adopted
     world.nodes["n1"].die()
     world.order(revoked=("n2",))
-    world.until(lambda: any("given up" in job.note for job in steps(world, "rest")), within_s=3 * DAY_S)
+    world.until(lambda: any("given up" in job.note for job in steps(world, "give up")), within_s=3 * DAY_S)
     world.until(lambda: world.hub.progress.adopted.weights != old.weights)
     adopted = world.hub.progress.adopted
     assert adopted.backbone == old.backbone and head.OUT_WEIGHT not in world.hub.worker.read(adopted.weights.exact)
@@ -73,16 +73,6 @@ def test_a_new_backbone_does_not_wait_for_a_retired_node():
     world.order(retired=("n1",))
     world.until(lambda: world.resting, within_s=6 * HOUR_S)
     assert world.audit.head_counts() == {"c0": 100, "c1": 200, "c2": 100}
-
-
-def test_going_back_from_a_rejected_backbone_does_not_train_the_old_head_again(reject_candidates):
-    world = World("generations", nodes=2)
-    world.until(lambda: steps(world, "train"))
-    old = world.hub.progress.adopted
-    reject_candidates()
-    world.until(lambda: world.resting)
-    assert world.hub.progress.generation == old.backbone.model
-    assert not [job for job in steps(world, "head") if job.round > steps(world, "rest")[1].round]
 
 
 def test_a_rollback_to_a_backbone_whose_statistics_are_gone_keeps_its_model_and_its_classes(monkeypatch):

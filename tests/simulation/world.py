@@ -20,6 +20,7 @@ from sunfed.service import host
 from sunfed.units import DAY_S, HOUR_S
 from sunfed_agent.control.data_cap import KEEP_ALIVE_BYTES, wire_bytes
 from sunfed_agent.control.settings import BudgetSettings
+from sunfed_coordinator.courses import tuning
 from sunfed_coordinator.rounds.machine import RESTING
 from sunfed_coordinator.state.trial import Orders, Trial
 from sunfed_emulator.fleet.clock import VirtualClock
@@ -34,7 +35,7 @@ LIVELOCK = 5000  # events in one second
 @contextmanager
 def miniature():
     """Tiny models then take several chunks, and a course is over in a few dozen rounds."""
-    sizes = [(thresholds, "HEAD_WIDTH", 3), (thresholds, "TUNING_EXCHANGES", 2)]
+    sizes = [(thresholds, "HEAD_WIDTH", 3), (tuning, "TRIAL_STEPS", 2), (tuning, "BLOCK_STEPS", 2)]
     with ExitStack() as patches:
         for module, name, value in [*sizes, (host, "CHUNK_BYTES", CHUNK_BYTES), (transfer, "CHUNK_BYTES", CHUNK_BYTES)]:
             patches.enter_context(patch.object(module, name, value))

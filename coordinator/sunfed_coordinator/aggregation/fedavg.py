@@ -137,7 +137,9 @@ def with_classes(model: Tensors, classes: Iterable[str]) -> Tensors:
 
 def _with_rows_named(update: Tensors, model: Tensors) -> Tensors:
     """An update from before the model gained classes holds its first rows."""
-    rows = {name: len(update[name]) for name in CLASS_ROWS if name in update and name in model and update[name].ndim}
+    # Signs are packed flat, and have a step for each row.
+    sent = {name: update.get(f"{name}@step", update[name]) for name in CLASS_ROWS if name in update and name in model}
+    rows = {name: len(values) for name, values in sent.items() if values.ndim}
     return {f"{name}@kept0": np.arange(n, dtype=np.int32) for name, n in rows.items() if n < len(model[name])} | update
 
 

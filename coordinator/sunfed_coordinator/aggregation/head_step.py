@@ -23,7 +23,7 @@ def run(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
     assert progress.head
     weights = read(blobs, progress.head.exact)
     trainable = {name: weights[name] for name in head.TRAINED}
-    mean, refused = fedavg.average(trainable, job.parts, partial(read, blobs), _weight, Strategy())
+    mean, refused = fedavg.average(trainable, job.parts, partial(read, blobs), partial(_weight, len(progress.head.classes)), Strategy())
     if not mean.weight:
         return Aggregated(progress=progress, refused=refused)
     gradient = mean.deltas()
@@ -72,9 +72,9 @@ def is_trained(weights: Tensors) -> bool:
     return head.OUT_WEIGHT in weights and bool(weights[head.OUT_WEIGHT].any())
 
 
-def _weight(_part: ClientUpdate, update: Tensors) -> float:
+def _weight(classes: int, _part: ClientUpdate, update: Tensors) -> float:
     """The classes' worth of data behind a gradient, as the node reckons it from the fleet's counts."""
     weight = update.get(head.GRADIENT_WEIGHT, np.zeros(()))
-    if weight.shape or not 0 < weight <= len(update.get(head.OUT_WEIGHT, ())):
+    if weight.shape or not 0 < weight <= classes:
         raise PeerError(f"its gradient claims the weight {weight}")
     return float(weight)

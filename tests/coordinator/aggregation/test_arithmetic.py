@@ -3,7 +3,7 @@ import pytest
 
 from sunfed.errors import PeerError
 from sunfed.strategies.base import Strategy
-from sunfed.tensors import head, head_gradient
+from sunfed.tensors import deltas, head, head_gradient
 from sunfed.tensors.moments import Moments
 from sunfed.tensors.sketch import Sketch
 from sunfed_coordinator.aggregation import fedavg, head_step, lda, statistics_step
@@ -109,6 +109,14 @@ def test_each_weight_is_averaged_over_the_nodes_that_held_it():
     model = {"w": np.ones(3, "f4")}
     assert averaged(model, (whole, 30, 0), (pruned, 10, 0))[0]["w"].tolist() == [2, 1, 3]
     assert averaged(model, (pruned, 10, 0))[0]["w"].tolist() == [5, 0, 9]
+
+
+@pytest.mark.parametrize("precision", ["exact", "int8", "sign"])
+def test_an_update_from_before_the_model_gained_a_class_moves_the_rows_that_it_knew(precision):
+    before = {head.OUT_WEIGHT: np.zeros((2, 16), "f4")}
+    update = deltas.make_update(before, {head.OUT_WEIGHT: np.full((2, 16), 0.5, "f4")}, {}, precision, {})[0]
+    change, refused = averaged(fedavg.with_rows(before, 3), (update, 10, 0))
+    assert not refused and change[head.OUT_WEIGHT].mean(axis=1) == pytest.approx([0.5, 0.5, 0])
 
 
 def test_a_late_update_moves_the_model_less():

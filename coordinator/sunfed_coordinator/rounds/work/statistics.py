@@ -42,9 +42,7 @@ class Statistics(WorkKind):
                 roster.amend(node, refused_statistics=new[node])
             if changed != holding:
                 roster.holdings.put(node, changed)
-            # Statistics that count again because the fleet went back a generation are not new.
-            has_gained = not set(counted) <= set(holding.counted) and (node in new or bool(holding.fault))
-            is_new = has_gained or (
+            is_new = not set(counted) <= set(holding.counted) or (
                 changed.statistics != holding.statistics and node in roster.members and roster.members[node].fault
             )
             if is_new and node in roster.members and course.progress.generation_is_adopted:
