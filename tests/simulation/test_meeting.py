@@ -16,12 +16,13 @@ from sunfed.units import HOUR_S
 from support.reporting_fleet import STATUS
 
 RELEASED = Path(__file__).parents[1] / "system" / "released"
+REPORT = Report(journal=1, clock_s=0, status=STATUS, first=0)
 
 
 @pytest.mark.parametrize("course", ["scratch", "generations"])
 @pytest.mark.parametrize("first_scan", ["slow", "quick"])
 def test_the_first_round_waits_for_nodes_that_are_still_scanning_their_data(course, first_scan):
-    """A node scans once before its first offer, and again when it has the terms."""
+    """A node scans once before its first offer, and again when it has the terms. It reports as soon as it connects."""
     world = World(course, nodes=3, boot=False)
     if first_scan == "quick":
         for station in world.stations:
@@ -31,6 +32,8 @@ def test_the_first_round_waits_for_nodes_that_are_still_scanning_their_data(cour
         node.scan_s = scan_s
     for station in world.stations:
         station.boot()
+    for name in world.nodes if first_scan == "slow" else ():
+        world.inject(name, COORDINATOR, REPORT)
     world.until(lambda: world.rounds, within_s=HOUR_S)
     assert world.rounds[0].updates == 3
 
@@ -46,7 +49,7 @@ def test_a_coordinator_with_a_new_store_wakes_a_resting_node_at_its_next_report(
     world.hub.boot()
     world.run(60)
     assert not world.hub.machine.roster.members
-    world.inject("n0", COORDINATOR, Report(journal=1, clock_s=0, status=STATUS, first=0))
+    world.inject("n0", COORDINATOR, REPORT)
     world.until(lambda: world.rounds, within_s=300)
     assert world.rounds[0].updates == 1
 
@@ -71,7 +74,7 @@ def test_an_unknown_kind_of_message_is_logged_and_ignored(world, caplog, sender,
 
 
 def test_an_unknown_field_of_an_offer_or_a_report_is_logged_and_ignored(world, caplog):
-    offer, report = world.messages(Offer)[-1], Report(journal=1, clock_s=0, status=STATUS, first=0)
+    offer, report = world.messages(Offer)[-1], REPORT
     assert messages.decode(grown(offer, heat_c=40)) == offer
     assert messages.decode(grown(report, status=STATUS.model_dump() | {"fan_rpm": 9}, signal_db=3)) == report
     assert "heat_c" in caplog.text and ("fan_rpm" in caplog.text or "signal_db" in caplog.text)

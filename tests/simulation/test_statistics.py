@@ -76,15 +76,15 @@ def test_a_new_backbone_does_not_wait_for_a_retired_node():
 
 
 def test_a_rollback_to_a_backbone_whose_statistics_are_gone_keeps_its_model_and_its_classes(monkeypatch):
-    monkeypatch.setattr(
-        check_step, "_difference", lambda job, *_: check_step.Difference(0.5 * (not job.progress.steps), 0)
-    )
+    def two_blocks_gain(_job, progress, *_):
+        is_new, trial = not progress.generation_is_adopted, progress.tuning
+        return check_step.Difference(0.5 if is_new and trial.setting == 0 and trial.blocks < 2 else 0, 0)
+
+    monkeypatch.setattr(check_step, "_difference", two_blocks_gain)
     world = World("generations", nodes=2, trial={"round": {"keep_models": 100}})
     world.until(lambda: world.resting)
-    first = world.hub.progress.earlier[0]
-    for node in world.nodes.values():
-        node.worker.data = dict.fromkeys(node.worker.data, 300)
-    world.until(lambda: len(steps(world, "train")) == 4 and world.resting)
+    first, holding = world.hub.progress.earlier[0], world.hub.machine.roster.holdings["n1"]
+    assert first.backbone.model not in (world.hub.progress.generation, holding.earlier[0])
     world.nodes["n1"].kill()
     world.order(rollbacks=(first.round,))
     world.run(DAY_S)

@@ -23,7 +23,9 @@ def run(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
     assert progress.head
     weights = read(blobs, progress.head.exact)
     trainable = {name: weights[name] for name in head.TRAINED}
-    mean, refused = fedavg.average(trainable, job.parts, partial(read, blobs), partial(_weight, len(progress.head.classes)), Strategy())
+    mean, refused = fedavg.average(
+        trainable, job.parts, partial(read, blobs), partial(_weight, len(progress.head.classes)), Strategy()
+    )
     if not mean.weight:
         return Aggregated(progress=progress, refused=refused)
     gradient = mean.deltas()

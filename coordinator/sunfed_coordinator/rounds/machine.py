@@ -129,12 +129,15 @@ class Coordinator(Timed):
                 self._participants.settle(node, "refused", message.reason or "declined")
                 self.roster.note_miss(node, self._now_s)
             case Report() if node not in self.roster.members and node not in self.roster.rejected:
-                self._greet(node)  # its offer went to a coordinator with another store, and still stands
+                self._greet(
+                    node
+                )  # it is still scanning its data, or its offer went to a coordinator with another store
 
     def _greet(self, node: str) -> None:
         """Once only, since a node answers with a report, and may have no offer to make."""
         if node not in self._greeted and len(self._greeted) < MAX_NODES:
             self._greeted.add(node)
+            self._offer_pool.expect(node)
             self._send(node, Hello())
 
     def _hear_offer(self, node: str, offer: Offer) -> None:

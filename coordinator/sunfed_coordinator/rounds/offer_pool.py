@@ -54,6 +54,7 @@ class OfferPool:
     def forget(self, node: str) -> None:
         self._offers.pop(node, None)
         self._due_s.pop(node, None)
+        self._expected.discard(node)
         self._awaited.discard(node)
 
     def stir(self) -> None:
