@@ -2,7 +2,7 @@
 
 Each schedule is hours of power cuts, bad links, full disks, clock steps and orders, and then a calm in which the fleet
 must recover, or say why it cannot. Half have data like the field's.
-To look into one that fails, call `simulation.chaos.play(seed)`.
+To look into one that fails, call `simulation.harness.chaos.play(seed)`.
 """
 
 import logging
@@ -15,9 +15,9 @@ from pathlib import Path
 sys.path.pop(0)  # or this file would pass for the package of the same name
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from simulation.chaos import play
-from simulation.disks import Violation
-from simulation.planted import BUGS
+from simulation.harness.chaos import play
+from simulation.harness.disks import Violation
+from simulation.harness.planted import BUGS
 
 logging.disable(logging.ERROR)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from simulation.world import miniature
+from simulation.harness.world import miniature
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from simulation.world import World, contributors
+from simulation.harness.world import World, contributors
 from sunfed.protocol.events import Mute, Save
 from sunfed.protocol.history import Turn
 from sunfed.protocol.messages import Invitation

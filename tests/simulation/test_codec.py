@@ -5,7 +5,7 @@ import random
 import msgpack
 import pytest
 
-from simulation.world import World, miniature
+from simulation.harness.world import World, miniature
 from sunfed.errors import PeerError
 from sunfed.protocol import messages
 from sunfed.protocol.events import Received, Undecodable

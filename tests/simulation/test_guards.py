@@ -6,9 +6,9 @@ import msgpack
 import numpy as np
 import pytest
 
-from simulation.stand_ins import BODY
-from simulation.stations import CAPACITY_J
-from simulation.world import World, contributors, is_working, steps, work_of
+from simulation.harness.stand_ins import BODY
+from simulation.harness.stations import CAPACITY_J
+from simulation.harness.world import World, contributors, is_working, steps, work_of
 from sunfed.config.task import TaskSettings, WorkerConfig
 from sunfed.errors import InputError
 from sunfed.protocol import messages

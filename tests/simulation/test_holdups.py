@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from simulation.stand_ins import BODY
-from simulation.world import World, contributors, is_working, steps, work_of
+from simulation.harness.stand_ins import BODY
+from simulation.harness.world import World, contributors, is_working, steps, work_of
 from sunfed.protocol import codes
 from sunfed.protocol.backoff import Backoff
 from sunfed.protocol.events import Reconfigured

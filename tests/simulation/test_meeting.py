@@ -6,7 +6,7 @@ from pathlib import Path
 import msgpack
 import pytest
 
-from simulation.world import World
+from simulation.harness.world import World
 from sunfed.config.methods import Recipe
 from sunfed.errors import PeerError
 from sunfed.protocol import messages

@@ -2,7 +2,7 @@
 
 import pytest
 
-from simulation.world import World, contributors, is_working, steps, work_of
+from simulation.harness.world import World, contributors, is_working, steps, work_of
 from sunfed.protocol.events import Reconfigured
 from sunfed.protocol.history import Turn
 from sunfed.protocol.jobs import Failed

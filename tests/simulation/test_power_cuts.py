@@ -4,8 +4,8 @@ import copy
 
 import pytest
 
-from simulation.stations import EPOCH_S
-from simulation.world import CHUNK_BYTES, World, contributors, is_working, work_of
+from simulation.harness.stations import EPOCH_S
+from simulation.harness.world import CHUNK_BYTES, World, contributors, is_working, work_of
 from sunfed.protocol.history import Contribution, Hour, Slept, Turn
 from sunfed.protocol.messages import Chunk, Invitation, Offer, Receipt, Standby, Update
 from sunfed.units import DAY_S, HOUR_S

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from simulation.stand_ins import BODY
-from simulation.world import COURSES, LATENCY_S, World, contributors, is_working, steps
+from simulation.harness.stand_ins import BODY
+from simulation.harness.world import COURSES, LATENCY_S, World, contributors, is_working, steps
 from sunfed.protocol import messages
 from sunfed.protocol.history import Contribution, Turn
 from sunfed.protocol.messages import COORDINATOR, Chunk, Invitation, Offer, Standby

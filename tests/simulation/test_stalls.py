@@ -2,8 +2,8 @@
 
 import pytest
 
-from simulation import recovery
-from simulation.world import COURSES, World, contributors, is_working, steps, work_of
+from simulation.harness import recovery
+from simulation.harness.world import COURSES, World, contributors, is_working, steps, work_of
 from sunfed.protocol.jobs import Failed
 from sunfed.protocol.messages import Invitation
 from sunfed.units import DAY_S, HOUR_S
@@ -111,3 +111,13 @@ def test_a_node_with_too_few_samples_for_any_work_is_never_invited():
     world.nodes["n1"].worker.data = {"c0": 9}
     world.until(lambda: world.resting)
     assert not [it for it in world.messages(Invitation, receiver="n1") if it.work]
+
+
+@pytest.mark.parametrize("course", COURSES[1:])
+def test_a_large_fleet_does_not_rest_before_every_node_has_had_a_turn(course):
+    world = World(course, nodes=14, trial=NO_TUNING)
+    for index, node in enumerate(world.nodes.values()):
+        node.worker.data = dict.fromkeys("ab", 40 if index < 7 else 400)
+    world.until(lambda: steps(world, "rest"))
+    assert all(world.audit.steps[name] for name in world.nodes)
+    assert len(steps(world, "train" if course == "scratch" else "head")[0].parts) == 5

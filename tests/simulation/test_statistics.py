@@ -2,9 +2,9 @@
 
 import pytest
 
-from simulation import recovery
-from simulation.stand_ins import SENSOR_FAULTS
-from simulation.world import World, steps
+from simulation.harness import recovery
+from simulation.harness.stand_ins import SENSOR_FAULTS
+from simulation.harness.world import World, steps
 from sunfed.protocol.messages import Offer
 from sunfed.tensors import head
 from sunfed.units import DAY_S, HOUR_S

@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
-from simulation.disks import Disk
-from simulation.world import CHUNK_BYTES, LATENCY_S, World
+from simulation.harness.disks import Disk
+from simulation.harness.world import CHUNK_BYTES, LATENCY_S, World
 from sunfed.protocol.events import Damaged, Fetched, Send
 from sunfed.protocol.messages import Chunk
 from sunfed.protocol.transfer import FIRST_TIMEOUT_S, PEER_WINDOW, TOTAL_WINDOW, Transfers

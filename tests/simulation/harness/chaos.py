@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from functools import partial
 
-from simulation import field_data, recovery
-from simulation.stations import EPOCH_S, ERRAND_S
-from simulation.world import COURSES, LATENCY_S, World, miniature
+from simulation.harness import field_data, recovery
+from simulation.harness.stations import EPOCH_S, ERRAND_S
+from simulation.harness.world import COURSES, LATENCY_S, World, miniature
 from sunfed.protocol.events import Reconfigured
 from sunfed.protocol.history import Contribution
 from sunfed.protocol.jobs import Failed

@@ -3,9 +3,9 @@
 import math
 from functools import partial
 
-from simulation.audit import Audit
-from simulation.disks import Disk, PowerCut, require
-from simulation.stand_ins import StandIn
+from simulation.harness.audit import Audit
+from simulation.harness.disks import Disk, PowerCut, require
+from simulation.harness.stand_ins import StandIn
 from sunfed import clock
 from sunfed.config.cost_table import CostRow, Profile, StartupCosts
 from sunfed.config.radio import Radio

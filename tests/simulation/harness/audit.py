@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from simulation.disks import require
+from simulation.harness.disks import require
 from sunfed.protocol.history import Round
 from sunfed.protocol.messages import Invitation, Receipt
 from sunfed.tensors import head

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from simulation.stand_ins import SENSOR_FAULTS, WIDTH
+from simulation.harness.stand_ins import SENSOR_FAULTS, WIDTH
 
 COMMON = ("c0", "c1", "c2", "c3")
 

@@ -8,6 +8,8 @@ from unittest.mock import patch
 from sunfed.protocol.messages import Promise
 from sunfed_agent.node.running_job import RunningJob
 from sunfed_agent.node.state import NodeState
+from sunfed_coordinator.courses.staged import StagedCourse
+from sunfed_coordinator.rounds import stall
 from sunfed_coordinator.state.fleet import Participation
 
 
@@ -29,4 +31,6 @@ BUGS = {
     "running work is not supervised": Bug(
         partial(patch.object, RunningJob, "shortage", lambda *_: ""), "below its floor"
     ),
+    "unused data wakes nothing": Bug(partial(patch.object, StagedCourse, "unused", lambda *_: []), "data is unused"),
+    "a stall is not reported": Bug(partial(patch.object, stall, "reason", lambda *_: ""), "no progress in 74 h"),
 }

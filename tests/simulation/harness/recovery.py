@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from simulation.disks import require
-from simulation.world import work_of
+from simulation.harness.disks import require
+from simulation.harness.world import work_of
 from sunfed.config import thresholds
 from sunfed.protocol.history import Contribution
 from sunfed.protocol.jobs import Failed

@@ -7,9 +7,9 @@ from functools import partial
 from typing import NamedTuple
 from unittest.mock import patch
 
-from simulation.audit import Audit
-from simulation.disks import require
-from simulation.stations import Hub, Pole
+from simulation.harness.audit import Audit
+from simulation.harness.disks import require
+from simulation.harness.stations import Hub, Pole
 from sunfed.config import thresholds
 from sunfed.config.loader import merge
 from sunfed.protocol import messages, transfer
