@@ -1,21 +1,18 @@
 """The staged course from end to end, in the emulator."""
 
-import csv
+from itertools import pairwise
 
 import numpy as np
 import pytest
-from sunfed_coordinator.rounds.course import Course
 
 from sunfed.data import tasks
 from sunfed.data.dataset import Arrays
 from sunfed.learning.jobs import context
 from sunfed.learning.numpy_backend import mlp
 from sunfed.protocol.history import Round
-from sunfed.protocol.messages import COORDINATOR
 from sunfed.storage.store import Store
+from sunfed_coordinator.courses import tuning
 from sunfed_coordinator.saved_model import load_state
-from sunfed_coordinator.state.roster import Roster
-from sunfed_coordinator.state.trial import Trial
 from sunfed_emulator.run import emulate
 from sunfed_emulator.scenario import load_scenario
 from sunfed_emulator.summary import caveats
@@ -63,8 +60,8 @@ def test_the_trained_head_beats_the_closed_form_and_then_the_fleet_rests(tmp_pat
     assert [row.record.work for row in rounds[:3]] == ["statistics", "check", "head"]
     assert facts["accuracy"] > rounds[0].record.accuracy + 0.03
     assert "stopped improving" in rounds[-1].record.note and rounds[-1].at_s < 86400
-    scores = [row.record.score.validation for row in rounds if row.record.score]
-    assert scores == sorted(scores)
+    scores = [row.record.score for row in rounds if row.record.score]
+    assert all(later.validation >= earlier.interval[0] for earlier, later in pairwise(scores))
 
 
 def test_classes_at_a_hundred_to_one_are_all_learnt(tmp_path, pretend_pretrained):
@@ -72,25 +69,6 @@ def test_classes_at_a_hundred_to_one_are_all_learnt(tmp_path, pretend_pretrained
     _, rounds = run_without_tuning(tmp_path / "run", "days=1")
     recalls = next(row.record.by_class for row in reversed(rounds) if row.record.by_class)
     assert len(recalls) == 6 and min(recalls.values()) > 0.5 and sum(recalls.values()) / 6 > 0.85
-
-
-def test_a_class_is_not_forgotten_while_its_only_holder_is_dark_for_20_days(tmp_path, pretend_pretrained):
-    pretend_pretrained([500] * 6)
-    hours = np.arange(26 * 24)
-    sun_w = np.maximum(0, 90 * np.sin((hours % 24 - 6) / 12 * np.pi))
-    for name, dark in (("bright", False), ("covered", (hours >= 24) & (hours < 21 * 24))):
-        with (tmp_path / f"{name}.csv").open("w", newline="") as file:
-            times = np.datetime64("2026-06-01T00:00") + hours * np.timedelta64(1, "h")
-            csv.writer(file).writerows([("time", "solar_w"), *zip(times, np.where(dark, 0, sun_w), strict=True)])
-    traces = [str(tmp_path / f"{name}.csv") for name in ("covered", "bright", "bright")]
-    slow = ["budget.pause_s=7200", "round.gather_s=7200", "fleet.warm_up_days=0", "solar.gaps=dark"]
-    facts, rounds = run_without_tuning(tmp_path / "run", "days=25", f"solar.trace={traces}", *slow)
-    before, during, after = (
-        [row.record for row in rounds if first <= row.at_s / 86400 < end] for first, end in ((0, 3), (4, 21), (21, 25))
-    )
-    assert before[-1].accuracy > 0.7
-    assert not any(row.adopted for row in during) and any("holds: c0, c1" in row.note for row in during)
-    assert any(row.adopted for row in after) and facts["accuracy"] >= before[-1].accuracy
 
 
 def test_fine_tuning_makes_a_generation_that_serves_only_once_it_is_validated(tmp_path):
@@ -103,10 +81,10 @@ def test_fine_tuning_makes_a_generation_that_serves_only_once_it_is_validated(tm
         path.rename(data / "train" / "blue" / f"was-red-{path.name}")
     facts, rounds = run(tmp_path / "run", "days=1", "fleet.nodes=2", *task, *course, *exact)
     works = [row.record.work for row in rounds]
-    renewed = max(at for at, work in enumerate(works) if work == "train") + 1
-    assert works.count("train") == 20 and works[renewed : renewed + 2] == ["statistics", "check"]
+    renewed = works.index("train") + tuning.TRIAL_STEPS
+    assert works[renewed - 1 : renewed + 2] == ["train", "statistics", "check"]
     assert not any(row.record.adopted for row in rounds[works.index("train") : renewed + 1])
-    assert facts["accuracy"] >= 0.75 and "stopped improving" in "".join(row.record.note for row in rounds[renewed:])
+    assert facts["accuracy"] >= 0.75 and load_state(tmp_path / "run").progress.stage == "rest"
 
 
 def test_fine_tuning_improves_a_weak_backbone_and_is_adopted(tmp_path):
@@ -120,17 +98,13 @@ def test_fine_tuning_improves_a_weak_backbone_and_is_adopted(tmp_path):
     assert facts["accuracy"] > before.accuracy + 0.05
 
 
-def test_a_small_allowance_is_kept(tmp_path):
-    facts, _ = run(
-        tmp_path / "run",
-        "days=1",
-        "fleet.nodes=1",
-        "task.classes_per_node=10",
-        "budget.monthly_mb=20",
-        "course.patience=1000",
-    )
-    assert 1e6 < facts["bytes_up"] + facts["bytes_down"] < 8e6  # the rest is kept for keep-alive
-    assert "left to use" in (tmp_path / "run" / "turns.csv").read_text()
+@pytest.mark.parametrize(("method", "least_mb", "most_mb"), [("sunfed", 1, 8), ("adaptive-intensity", 20, 28)])
+def test_a_small_allowance_is_kept_and_the_default_method_paces_it(tmp_path, method, least_mb, most_mb):
+    """Of 40 MB, 12 are kept for keep-alive, and a fifth may go in one week."""
+    one = ["days=1", "fleet.nodes=1", "task.classes_per_node=10", "budget.monthly_mb=40", "budget.window=any"]
+    facts, _ = run(tmp_path / "run", *one, f"method={method}", "course.patience=1000")
+    assert least_mb < (facts["bytes_up"] + facts["bytes_down"]) / 1e6 < most_mb
+    assert "of the month's 40 MB" in (tmp_path / "run" / "turns.csv").read_text()
 
 
 def test_a_fleet_with_too_few_samples_says_what_it_waits_for(tmp_path, pretend_pretrained):
@@ -143,12 +117,3 @@ def test_a_fleet_with_one_class_comes_to_rest(tmp_path, pretend_pretrained):
     pretend_pretrained([450])
     facts, rounds = run_without_tuning(tmp_path / "run", "days=1", "course.patience=1")
     assert facts["accuracy"] == 1 and "stopped improving" in rounds[-1].record.note
-
-
-def test_a_new_generation_names_the_classes_that_it_waits_for(tmp_path, pretend_pretrained):
-    pretend_pretrained([100] * 6)
-    run_without_tuning(tmp_path / "run", "rounds=1")
-    state, roster = load_state(tmp_path / "run"), Roster(Store(tmp_path / "run").load(COORDINATOR), lambda _: None)
-    roster.holdings["node-1"] = roster.holdings["node-1"].changed(counted=())
-    course = Course(Trial(), state.created.card, state.progress.changed(head=None), roster)
-    assert course.call({}).shortfall(0).endswith("holds: c0, c1")

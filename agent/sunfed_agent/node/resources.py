@@ -171,6 +171,7 @@ class Resources:
             reason=reason[:1000],
             code=code,
             independent=summary.independent if summary.independent != summary.samples else None,
+            near_copies=summary.near_copies,
             held=tuple(dict.fromkeys(held.model for held in state.held.values())),
             serving=serving,
             features=self._features(),

@@ -36,6 +36,7 @@ class Member(Keyed):
     steps: int = 0  # gradient steps that its data has been in, since it last grew by a tenth
     grown_samples: int = 0  # its samples then
     independent: int | None = None  # of its samples, if some are near-copies or of one burst
+    near_copies: int = 0
     misses: int = 0  # invitations in a row that gave no update
     missed_s: float = 0.0
     refusal: str = ""  # why the last of them was refused, if it was

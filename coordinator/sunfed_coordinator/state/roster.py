@@ -14,7 +14,6 @@ from sunfed_coordinator.state.fleet import Member, NodeStatistics, Pending, Reje
 from sunfed_coordinator.state.refusals import RefusalBackoff
 
 MAX_NODES = 100_000
-FLOOD_RATIO = 2  # of a node's samples to what they count for
 NEW_DATA = 1.1  # the growth after which a node's data counts as unused
 
 RecordT = TypeVar("RecordT", bound=Keyed)
@@ -78,19 +77,10 @@ class Roster:
 
     def note_offer(self, node: str, offer: Offer) -> None:
         member = self.members[node]
-        if (offer.samples, offer.independent) != (
-            member.samples,
-            member.independent,
-        ) or offer.margin_j > member.initial_j:
-            initial_j = max(offer.margin_j, member.initial_j)
+        sizes = {"samples": offer.samples, "independent": offer.independent, "near_copies": offer.near_copies}
+        if any(getattr(member, name) != size for name, size in sizes.items()) or offer.margin_j > member.initial_j:
             grown_samples = member.grown_samples or offer.samples
-            self.amend(
-                node,
-                samples=offer.samples,
-                independent=offer.independent,
-                initial_j=initial_j,
-                grown_samples=grown_samples,
-            )
+            self.amend(node, **sizes, initial_j=max(offer.margin_j, member.initial_j), grown_samples=grown_samples)
             if offer.samples >= NEW_DATA * grown_samples > 0:
                 self.renew(node)
 
@@ -110,7 +100,10 @@ class Roster:
     def weight(self, node: str) -> int:
         """The samples that a node's data counts for. A flood of near-copies counts for little."""
         member = self.members[node]
-        return member.samples if member.independent is None else min(member.samples, GROUP_SAMPLES * member.independent)
+        if member.independent is None:
+            return member.samples
+        distinct = max(0, member.samples - member.near_copies) + GROUP_SAMPLES
+        return min(member.samples, distinct, GROUP_SAMPLES * member.independent)
 
     def fault(self, node: str) -> str:
         """What is wrong with a node's data, if anything. It may still count for something: see `is_left_out`."""
@@ -119,9 +112,9 @@ class Roster:
             return found
         if member.refusal and member.misses >= FREE_TRIES:
             return f"its updates keep being refused, as {member.refusal}. Check the scaling of its inputs"
-        if member.samples > FLOOD_RATIO * self.weight(node):
+        if 2 * member.near_copies > member.samples:
             return (
-                f"its {member.samples:,} samples are worth {member.independent:,}, since most are near-copies, "
+                f"its {member.samples:,} samples include {member.near_copies:,} near-copies of a few, "
                 "so they count for few. Check what triggers its camera"
             )
         return ""

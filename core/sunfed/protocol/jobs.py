@@ -52,6 +52,7 @@ class DataSummary(Record):
     samples: Count = 0  # for training
     held_out: Count = 0
     independent: Count | None = None  # of the training samples: a burst, or a set of near-copies, is one
+    near_copies: Count = 0  # of those, in sets that are longer than any burst
     classes: Classes = ()
     ledger: Digest | None = None  # the sample index, with each sample's split; None if nothing is held out
     books: tuple[GenerationUploads, ...] = ()  # newest first

@@ -110,6 +110,7 @@ class Offer(Message):
     link_bps: Annotated[float, Field(ge=1)]
     samples: Count
     independent: Count | None = None  # of those: a burst, or a set of near-copies, is one
+    near_copies: Count = 0  # of those, in sets that are longer than any burst
     latency_s: Amount
     cost_j: Amount | None  # of the best training within the margin
     reason: Text = ""  # why there is none

@@ -106,7 +106,7 @@ def test_a_figure_of_an_earlier_release_is_marked_as_lacking_an_interval(desk, c
 
 
 def test_a_faulty_node_is_named_and_is_a_problem_only_if_left_out(measured, capsys):
-    measured.site("flood", ["fox"], samples=5000, independent=5)
+    measured.site("flood", ["fox"], samples=5000, independent=5, near_copies=4990)
     code, text, data = look(capsys, measured)
     assert (code, data["faults"]["flood"]["left_out"]) == (0, False)
     assert "note  Faulty, but not left out: flood, as its 5,000 samples" in text

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from sunfed.config.task import Shard, TaskSettings, folder_fault
+from sunfed.data.bursts import LONGEST_BURST
 from sunfed.data.disclosure import DisclosureLog, next_change
 from sunfed.data.images import class_folders
 from sunfed.data.sample_index import SampleIndex, Samples
@@ -24,10 +25,12 @@ def summarise_data(
     """`width` is the number of features, if the model has generations."""
     classes, samples = context.dataset("train").classes, context.samples(shard, index)
     training, held_out = samples.training(), samples.held_out()
+    group_sizes = np.unique(training.groups, return_counts=True)[1]
     summary = DataSummary(
         samples=len(training.rows),
         held_out=len(held_out.rows),
         independent=int(independent_samples(training, len(classes)).sum()),
+        near_copies=int(group_sizes[group_sizes > LONGEST_BURST].sum()),
         classes=tuple(classes[label] for label in np.unique(samples.labels)),
         ledger=index,
         books=books,
