@@ -1,4 +1,4 @@
-"""Fleets with the faults of the field, held against the truth. `benchmarks/field.py` runs them longer, on five seeds."""
+"""Fleets with the field's faults, held against the truth. `benchmarks/field.py` runs them longer, on five seeds."""
 
 import numpy as np
 import pytest
@@ -48,16 +48,16 @@ def test_classes_of_one_burst_each_are_learnt_and_said_to_be_unmeasured(tmp_path
 
 @pytest.mark.parametrize("pretrained", [True, False])
 def test_learning_goes_on_while_a_sole_holder_is_dark_and_its_classes_are_kept(tmp_path, pretrained):
-    sites, sun_hours = by_class(0), [(0, 44)] + [(0, NEVER)] * 4
-    slow = ["days=8", "budget.pause_s=10800", "round.gather_s=3600", "course.head_steps=8"]
+    sites, sun_hours = by_class(0), [(0, 20)] + [(0, NEVER)] * 4
+    slow = ["days=6", "budget.pause_s=10800", "round.gather_s=3600", "course.head_steps=8"]
     found = field_fleets.run(tmp_path / "run", sites, *slow, pretrained=pretrained, sun_hours=sun_hours)
-    before = [row.record.by_class for row in found.rounds if row.record.by_class and row.at_s < 48 * 3600][-1]
+    before = [row.record.by_class for row in found.rounds if row.record.by_class and row.at_s < 24 * 3600][-1]
     dark = {str(label) for label in sites[0].labels}
 
     def change(classes):
         return np.mean([found.recalls[name] - before[name] for name in classes])
 
-    assert any(row.record.adopted for row in found.rounds if row.at_s > 72 * 3600)
+    assert any(row.record.adopted and row.record.updates == 4 for row in found.rounds if row.at_s > 24 * 3600)
     assert change(dark) >= -0.03 and change(before.keys() - dark) > 0
 
 

@@ -66,7 +66,8 @@ class DataCap:
     def paced_bytes(self, now_s: float) -> int:
         """The part of `spare_bytes` that gradient steps may move now."""
         weekly_bytes = (WEEKLY_SHARE * self.monthly_bytes - self.used_bytes(now_s, days=7)) / PACKET_FACTOR
-        return int(min(weekly_bytes, self.spare_bytes(now_s) - RESERVED_SHARE * self.monthly_bytes))
+        reserved_bytes = RESERVED_SHARE * max(0, self.monthly_bytes - KEEP_ALIVE_BYTES - UPKEEP_BYTES)
+        return int(min(weekly_bytes, self.spare_bytes(now_s) - reserved_bytes))
 
     def _left_bytes(self, now_s: float) -> float:
         return self.monthly_bytes - KEEP_ALIVE_BYTES - self.used_bytes(now_s)

@@ -140,10 +140,10 @@ class Resources:
         unmetered = situation._replace(limits=limits._replace(traffic_bytes=math.inf))
         if self._plan(self._planner, unmetered, assignment):
             left_mb, monthly_mb = max(0, limits.traffic_bytes) / 1e6, self._setup.budget.monthly_mb
-            is_paced = limits.traffic_bytes < self.spare_bytes()
+            is_paced = max(0, limits.traffic_bytes) < self.spare_bytes()
             left = "may go to training this week" if is_paced else "are left to use"
             reason = f"only {left_mb:.0f} MB of the month's {monthly_mb:.0f} MB {left}"
-            return Choice(margin, None, reason, codes.NO_BYTES)
+            return Choice(margin, None, reason, codes.PACED if is_paced else codes.NO_BYTES)
         in_time = f" and {max(0, assignment.deadline_s - self.now_s):.0f} s" if assignment else ""
         return Choice(margin, None, f"no configuration fits in {margin.energy_j:.3g} J{in_time}", codes.NO_ENERGY)
 

@@ -52,6 +52,8 @@ def run(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
             if part.node in reports and not part.left_out
         ]
         progress, note = _decide(job, progress, _difference(job, progress, trusted, blobs))
+        if progress.stale == job.trial.course.patience:
+            note = "; ".join(filter(None, [note, "validation has stopped improving"]))
     row = ADOPTED if progress.adopted is before else CANDIDATE
     counts = {node: report.of(row) for node, report in reports.items()}
     return Aggregated(progress=progress, refused=refused, counts=counts, note=note)

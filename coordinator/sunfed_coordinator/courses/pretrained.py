@@ -79,7 +79,7 @@ class PretrainedCourse(StagedCourse):
         if (trial := progress.tuning) and (step := self._next_block(trial, offers)):
             return step
         if not progress.generation_is_adopted and not progress.steps and progress.lead is not None:
-            return Step("rest", "that fine-tuning did not pay")
+            return Step("rest")
         if not trial and progress.steps % max(1, self.steps_between_checks) == 0 and self._should_tune(offers):
             counted = self._weight(teachers := self.teachers())
             return progress.changed(tuning=TuningTrial(), tuned_samples=counted, tuned_sites=len(teachers))
@@ -105,7 +105,7 @@ class PretrainedCourse(StagedCourse):
         if trial.judged:
             return self.progress.changed(tuning=tuning.following(trial, self.progress.generation_is_adopted))
         if not self.progress.generation_is_adopted:
-            return Step("rest", "that fine-tuning did not pay")
+            return Step("rest")
         # A block that is cut short is lost, so it waits for next week's bytes. The head trains meanwhile.
         present = {node: offer for node, offer in offers.items() if self.teaches(node)}
         is_able = self.able(present, "train") and self._has_bytes(trial, present)

@@ -66,7 +66,7 @@ class StagedCourse(Course):
             return progress.begin(self.usual_stage) if self.unused(offers, self.usual_stage) else None
         just_checked = progress.steps % max(1, self.steps_between_checks) == 0
         if self.is_spent and just_checked and not self.unused(offers, progress.stage):
-            return Step("rest", "validation has stopped improving")
+            return Step("rest")
         return None
 
     def teaches(self, node: str) -> bool:

@@ -12,12 +12,14 @@ from sunfed_coordinator.courses.base import Course, Offers
 REVIEW_S = HOUR_S
 # Energy and sleep come and go with the weather. Any other cause lasts until someone mends it.
 WEATHER_S, FAULT_S = 3 * DAY_S, HOUR_S
+PACED_S = 8 * DAY_S  # by then a week's share of the allowance has come back
 
 AWAY, LEFT_OUT, UNHELPFUL = "away", "left-out", "unhelpful"
 _CAUSES = {
     codes.NO_ENERGY: "too little energy to work. Check the panels, or use a smaller model",
     AWAY: "asleep or out of reach. Check power and links, and retire a board that is dead",
     codes.NO_BYTES: "no data allowance left. Raise budget.monthly_mb",
+    codes.PACED: "its data allowance is kept for new data. Raise budget.monthly_mb",
     codes.FEW_SAMPLES: "too few samples to learn from without exposing them. Add labelled data",
     codes.NO_DATA: "task.data cannot be read. Mount its disk",
     codes.PAUSED: "work keeps failing. The node's row in `sunfed status` says why",
@@ -34,15 +36,12 @@ def reason(course: Course, offers: Offers, working: Collection[str], waiting_for
     for node in sorted(course.roster.members.keys() - course.roster.retired):
         causes[_cause(course, node, offers)].append(node)
     may_pass = causes.keys() & {codes.NO_ENERGY, AWAY, UNHELPFUL}
-    if idle_s < (WEATHER_S if may_pass else FAULT_S):
+    if idle_s < (PACED_S if codes.PACED in causes else WEATHER_S if may_pass else FAULT_S):
         return ""
     details = [f"{some(causes[code])}: {text}" for code, text in _CAUSES.items() if code in causes]
     details = details or ["No node has offered. Start the agents, and run `sunfed doctor` on one"]
-    return ". ".join(
-        filter(
-            None, [f"nothing has been learnt for {span(idle_s)}", waiting_for[:1].upper() + waiting_for[1:], *details]
-        )
-    )
+    waiting_for = waiting_for[:1].upper() + waiting_for[1:]
+    return ". ".join(filter(None, [f"nothing has been learnt for {span(idle_s)}", waiting_for, *details]))
 
 
 def own_failure(failure: str, idle_s: float) -> str:

@@ -7,4 +7,5 @@ NO_DATA = "no-data"  # the node's data folder cannot be read
 PAUSED = "paused"  # work has failed, or been refused, several times in a row
 NO_ENERGY = "no-energy"
 NO_BYTES = "no-bytes"  # the data allowance does not cover the work
+PACED = "paced"  # the allowance would cover it, but that is kept for later weeks and new data
 FEW_SAMPLES = "few-samples"  # too few to learn from without exposing them

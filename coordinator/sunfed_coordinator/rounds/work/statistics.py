@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from sunfed.protocol.model_card import Slot
 from sunfed_coordinator.courses.base import Course, Offers, RoundRequest
-from sunfed_coordinator.rounds.work.base import Chosen, WorkKind, stored_statistics
+from sunfed_coordinator.rounds.work.base import Chosen, WorkKind, adopted_models, stored_statistics
 from sunfed_coordinator.state.fleet import Pending
 from sunfed_coordinator.state.progress import Aggregate, Aggregated, ClientUpdate, GlobalState
 from sunfed_coordinator.state.versions import Version
@@ -15,7 +15,9 @@ class Statistics(WorkKind):
         return progress.generation
 
     def models(self, course: Course) -> Mapping[Slot, Version | None]:
-        return {"backbone": course.progress.backbone}
+        """A node keeps the adopted generation too, or it would fetch that again to judge the new one."""
+        progress = course.progress
+        return {"backbone": progress.backbone} | ({} if progress.generation_is_adopted else adopted_models(progress))
 
     def choose(self, course: Course, request: RoundRequest, select: Callable[[], Chosen]) -> Chosen:
         return dict.fromkeys(course.able(request.offers, "statistics"))
