@@ -17,6 +17,7 @@ from sunfed.service import run_lock
 from sunfed.service.loop import Service
 from sunfed.units import DAY_S
 from sunfed_agent.board.cost_tables import chosen_table, note_table
+from sunfed_agent.board.flashed_backbone import FlashedBackbone
 from sunfed_agent.board.suspend import Suspender
 from sunfed_agent.control.data_cap import REPORT_S
 from sunfed_agent.node.machine import Node
@@ -65,6 +66,8 @@ def serve(settings: AgentSettings, make_sensor: Callable[[float], Sensor]) -> No
     note_table(service.store, settings.name, profile)
     setup = NodeSetup(settings.name, budget, profile, lambda _turn: radio, settings.serving.enabled)
     node = Node(setup, service.saved())
+    flashed = FlashedBackbone(Path(settings.backbone_file))
+    node.state = flashed.added_to(node.state, service.blobs)
     node.resources.request_scan()  # whoever has just brought data restarts the agent to have it seen
     node.resources.backoff = node.resources.backoff.lifted()  # and so does whoever has mended a fault
     upkeep = Upkeep(service, settings.name, profile.row("forward", 64).extra_w)
@@ -83,6 +86,7 @@ def serve(settings: AgentSettings, make_sensor: Callable[[float], Sensor]) -> No
                 sensor.catch_up()
 
         def running() -> bool:
+            flashed.review(node.state)
             if budget.awake_hours and service.clock.behind_local_s() != behind_s and not node.running.job:
                 raise Restart("Local time has changed, and budget.awake_hours with it")
             return True

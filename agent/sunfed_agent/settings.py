@@ -11,6 +11,7 @@ from sunfed.config.radio import RadioSettings
 from sunfed.config.task import ComputeSettings, Shard, TaskSettings, WorkerConfig
 from sunfed.records import Name
 from sunfed.service.mqtt import BrokerSettings
+from sunfed.storage.backbone_file import BACKBONE_NAME
 from sunfed_agent.control.settings import BudgetSettings
 from sunfed_agent.power.settings import PowerSettings
 from sunfed_agent.serving import ServingSettings
@@ -20,6 +21,11 @@ class AgentSettings(WithMethod):
     name: Name = Field(description="The node's name, as on its certificate")
     seed: int = Field(0, ge=0, lt=1 << 32, description="Deals shards, so nodes that share a dataset need the same")
     state_dir: Location = Field("state", validate_default=True, description="Holds the store and the models")
+    backbone_file: Location = Field(
+        BACKBONE_NAME,
+        validate_default=True,
+        description="From `sunfed export --backbone`. If it is there, it saves the first download",
+    )
     profile: NameOrLocation = Field(
         "orin-nano", description="The cost table, by name or file; unset, the one that `sunfed profile` made"
     )

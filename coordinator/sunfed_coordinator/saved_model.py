@@ -8,6 +8,7 @@ from sunfed.config.loader import read_toml
 from sunfed.errors import InputError
 from sunfed.protocol.messages import COORDINATOR
 from sunfed.protocol.model_card import ModelCard
+from sunfed.storage import backbone_file
 from sunfed.storage.blobs import Blobs
 from sunfed.storage.store import FILE_NAME, Store
 from sunfed_coordinator.state.fleet import FleetState
@@ -39,6 +40,19 @@ def load_state(folder: Path) -> FleetState:
         return FleetState()
     with closing(Store(folder, read_only=True)) as store:
         return FleetState.model_validate(store.load(COORDINATOR).get("state", {}))
+
+
+def packed_backbone(place: Path) -> bytes:
+    """The adopted backbone if there is one, since a newer one may yet be given up."""
+    folder = state_folder(place)
+    if not (progress := load_state(folder).progress):
+        raise InputError(f"{place} has no model yet. Start its coordinator once; that needs no nodes.")
+    if not (backbone := (progress.adopted and progress.adopted.backbone) or progress.backbone):
+        raise InputError(
+            f"--backbone: the model in {place} travels whole. Only a pretrained task.model under "
+            'method = "sunfed" has a backbone to flash.'
+        )
+    return backbone_file.pack(backbone.held(), Blobs(folder / "blobs"))
 
 
 def load_adopted(place: Path) -> Adopted:

@@ -15,13 +15,19 @@ def command(
     calibrate: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Take the ranges for --int8 from these images or CSV files.")
     ] = None,
+    backbone: Annotated[
+        bool, typer.Option("--backbone", help="Write RUN/backbone.bin instead, to put on nodes' cards.")
+    ] = False,
 ) -> None:
     """Write the adopted model as one ONNX file, with its labels and preprocessing."""
     from sunfed.errors import InputError
     from sunfed.learning.export import export
-    from sunfed.storage.blobs import write_atomically
     from sunfed_coordinator.saved_model import load_adopted
 
+    if backbone and (int8 or calibrate):
+        raise InputError("--backbone writes the backbone just as nodes fetch it. Leave out --int8 and --calibrate")
+    if backbone:
+        return _export_backbone(run, out)
     if calibrate and not int8:
         raise InputError(f"--calibrate {calibrate} is for INT8 alone. Add --int8, or leave it out")
     if out and (out.suffix.lower() != ".onnx" or out.is_dir() or not out.parent.is_dir()):
@@ -29,9 +35,27 @@ def command(
     adopted = load_adopted(run)
     path = out or run / ("model-int8.onnx" if int8 else "model.onnx")
     exported = export(adopted.card, adopted.model, int8, adopted.ranges, calibrate)
-    try:
-        write_atomically(path, exported.onnx)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. Give --out a place that you can write to") from error
+    _write(path, exported.onnx)
     precision = f"{exported.int8_layers} of {exported.layers} backbone layers in INT8" if int8 else "float32"
     print(f"{path}: {len(exported.metadata.labels)} classes, {precision}, {len(exported.onnx) / 1e6:.3g} MB")
+
+
+def _export_backbone(run: Path, out: Path | None) -> None:
+    from sunfed.storage.backbone_file import BACKBONE_NAME
+    from sunfed_coordinator.saved_model import packed_backbone
+
+    path = out or (run if run.is_dir() else run.parent)
+    if path.is_dir():
+        path /= BACKBONE_NAME
+    _write(path, data := packed_backbone(run))
+    print(f"{path}: {len(data) / 1e6:.3g} MB. A node looks for {BACKBONE_NAME} beside its agent.toml, in /etc/sunfed")
+
+
+def _write(path: Path, data: bytes) -> None:
+    from sunfed.errors import InputError
+    from sunfed.storage.blobs import write_atomically
+
+    try:
+        write_atomically(path, data)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Give --out a place that you can write to") from error
