@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from sunfed.learning.torch_backend.compute import Mode
 from sunfed.learning.torch_backend.freezing import graph_nodes
-from sunfed.learning.torch_backend.models import Network
+from sunfed.learning.torch_backend.models import Network, once_per_network
 
 
 class Pair(NamedTuple):
@@ -20,6 +20,7 @@ class Pair(NamedTuple):
     outputs: int  # values for one sample
 
 
+@once_per_network
 @torch.enable_grad()
 def pairs(network: Network) -> list[Pair]:
     """Find each convolution whose output goes to one BatchNorm and nowhere else, by the graph of one forward pass."""

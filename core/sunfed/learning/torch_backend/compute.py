@@ -87,7 +87,8 @@ class Compute:
         precisions = ["float32", "bfloat16"]
         if self.device == "cuda":
             precisions = [*precisions[: 1 + torch.cuda.is_bf16_supported()], "float16"]
-        return [Mode(self.device, precision, last) for precision in precisions for last in (False, True)]
+        # Channels-last comes first and so wins a near tie, since whole networks gain more from it than this probe does.
+        return [Mode(self.device, precision, last) for precision in precisions for last in (True, False)]
 
 
 def time_step_s(mode: Mode, repeats: int = 4) -> float:
@@ -98,12 +99,13 @@ def time_step_s(mode: Mode, repeats: int = 4) -> float:
     mode.place(block)
     inputs = torch.randn(batch, 64, side_px, side_px, device=mode.device).contiguous(memory_format=mode.layout)
     times_s = []
+    now_s = time.perf_counter if mode.device == "cuda" else time.process_time  # so that other programs do not decide
     for _ in range(repeats):
-        start_s = time.perf_counter()
+        start_s = now_s()
         with mode.autocast():
             loss = block(inputs.requires_grad_()).float().mean()
         torch.autograd.grad(loss, [inputs, *block.parameters()])[0].sum().item()  # reading a value waits for the GPU
-        times_s.append(time.perf_counter() - start_s)
+        times_s.append(now_s() - start_s)
     return min(times_s)
 
 

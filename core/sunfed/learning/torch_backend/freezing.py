@@ -4,20 +4,25 @@ from typing import Any
 
 import torch
 
-from sunfed.learning.torch_backend.models import Network
+from sunfed.learning.torch_backend.models import Network, once_per_network
 
 
 def freeze(network: Network, share: float) -> None:
     """Leave `requires_grad` only on about the first `share` of the weights that the features depend on."""
-    used = _sources([network.requires_grad_().eval().backbone(network.example())])
-    weights = [weight for weight in network.backbone.parameters() if id(weight) in used]
-    network.requires_grad_(False)
+    weights = _used_weights(network)
+    network.eval().requires_grad_(False)
     room, has_matrix = share * sum(weight.numel() for weight in weights), False
     for weight in weights:
         if has_matrix and weight.ndim > 1 and weight.numel() > 2 * room:
             break
         weight.requires_grad_()
         room, has_matrix = room - weight.numel(), has_matrix or weight.ndim in (2, 4)
+
+
+@once_per_network
+def _used_weights(network: Network) -> list[torch.nn.Parameter]:
+    used = _sources([network.requires_grad_().eval().backbone(network.example())])
+    return [weight for weight in network.backbone.parameters() if id(weight) in used]
 
 
 def graph_nodes(outputs: list[Any]) -> set[Any]:

@@ -1,7 +1,11 @@
 """A model is a backbone that gives a feature vector, and a head with a row for each class."""
 
 import math
+from collections.abc import Callable
+from functools import wraps
 from itertools import pairwise
+from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -16,6 +20,8 @@ from sunfed.errors import PeerError
 from sunfed.learning.numpy_backend.mlp import widths_of
 from sunfed.tensors import head
 from sunfed.tensors.codec import CLASSES, Tensors
+
+T = TypeVar("T")
 
 
 class Head(nn.Linear):
@@ -72,6 +78,19 @@ class Network(nn.Module):
             if tensor.shape != model[name].shape:
                 raise PeerError(f"{name!r} has the shape {model[name].shape}, not {tuple(tensor.shape)}")
             tensor.copy_(torch.from_numpy(model[name]))
+
+
+def once_per_network(probe: Callable[[Network], T]) -> Callable[[Network], T]:
+    """For what a forward pass shows of a network's structure. A round is so short that repeating it would count."""
+    found: WeakKeyDictionary[Network, T] = WeakKeyDictionary()
+
+    @wraps(probe)
+    def remembered(network: Network) -> T:
+        if network not in found:
+            found[network] = probe(network)
+        return found[network]
+
+    return remembered
 
 
 def as_numpy(tensor: torch.Tensor) -> np.ndarray:
