@@ -47,9 +47,9 @@ CLASSES, STATISTICS_NODES = 1000, 200
 # A backbone's weights play no part in pooling statistics, so the worker is replaced by one that makes a token one.
 TOKEN_BACKBONE = """
 import numpy as np, sunfed.storage.blobs, sunfed.protocol.jobs as jobs, sunfed.protocol.model_card as model_card
-import sunfed.tensors.codec, sunfed.ipc.worker, pathlib
+import sunfed.tensors.codec, sunfed.ipc.worker, pathlib, sys
 def create(worker, job):
-    blobs = sunfed.storage.blobs.Blobs(pathlib.Path(worker._orders.blobs))
+    blobs = sunfed.storage.blobs.Blobs(pathlib.Path(sys.argv[-1]).parent / "state" / "blobs")
     weights = blobs.put(sunfed.tensors.codec.encode({{"backbone.w": np.ones(9, "f")}}))
     size = model_card.Size(prune=0, macs=9, values=9)
     card = model_card.ModelCard(task="digits", architecture="token", pretrained=True, taps=True, features={},
