@@ -78,7 +78,8 @@ def test_training_that_takes_four_days_is_no_stall():
 def test_a_node_that_lacks_the_bytes_to_fine_tune_but_trains_the_head_is_no_stall():
     world = World("generations", nodes=1, inputs=20_000, budget={"pause_s": 4 * HOUR_S}, trial=NO_TUNING)
     world.until(lambda: steps(world, "check"))
-    world.nodes["n0"].machine.resources.allowance.paced_bytes = lambda _now_s: 4000
+    allowance = world.nodes["n0"].machine.resources.allowance
+    allowance.paced_bytes = allowance.spare_bytes = lambda _now_s: 4000
     assert never_stalls(world, DAY_S) and len(steps(world, "head")) >= 2
     assert "no-bytes" in {sent.message.code for sent in world.sent if sent.message.kind == "offer"}
 
