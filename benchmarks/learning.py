@@ -1,9 +1,9 @@
-"""CIFAR-10 on sunlight: five nodes of two classes, 15 days, accuracy on the 10,000 test images.
+"""Images on sunlight: five nodes, 15 days, accuracy on the test images.
 
-    python benchmarks/learning.py small|resnet|default DIR [--trace FILE] [--out FOLDER]
+    python benchmarks/learning.py stages|paper DIR [KEY=VALUE...] [--trace FILE] [--out FOLDER]
 
-DIR holds train/<class>/ and test/<class>/. `small` sets the default method beside the energy paper's on 5,000 images at
-64 px. The others use all 50,000, with ResNet-18 and with the default model for `folder`.
+DIR holds train/<class>/ and test/<class>/, and the keys go over the scenario `solar-cifar10`. `stages` gives what each
+stage gains and costs. `paper` sets the default method beside the energy paper's.
 Runs that --out already holds are not done again.
 """
 
@@ -20,7 +20,6 @@ from pathlib import Path
 from sunfed.runtime.model import Model
 from sunfed_coordinator.saved_model import load_state
 
-SMALL = ["task.per_class=500", "task.image_px=64"]
 COSTS = {"cpu_s": ("CPU s", 1), "learning_energy_j": ("Emulated J", 1), "bytes": ("MB", 1e6)}
 
 
@@ -38,6 +37,7 @@ def run(options, name, *settings):
     folder = options.out / name
     if not (folder / "peak_mb").exists():
         settings = [f"task.data={options.data}", f"solar.trace={options.trace}", "compute.threads=1", *settings]
+        settings += options.settings
         peak_mb = sunfed("emulate", "solar-cifar10", "--out", folder, *(f"--set={setting}" for setting in settings))
         (folder / "peak_mb").write_text(f"{peak_mb:.0f}")
     with (folder / "rounds.csv").open() as file:
@@ -54,9 +54,9 @@ def table(rows):
         print(f"| {name} | {float(row['day']):.1f} | {float(row['accuracy']):.1%} | {costs} |")
 
 
-def small(options):
-    *_, paper = run(options, "small-energy-adaptive", "method=energy-adaptive", *SMALL)
-    _, rounds, ours = run(options, "small-sunfed", *SMALL)
+def beside_paper(options):
+    *_, paper = run(options, "energy-adaptive", "method=energy-adaptive")
+    _, rounds, ours = run(options, "sunfed")
     passing = next(row for row in rounds if float(row["accuracy"] or 0) > paper["accuracy"])
     table(
         {"`energy-adaptive`, at the end": paper, "`sunfed`, when it passes that": passing, "`sunfed`, at the end": ours}
@@ -65,15 +65,20 @@ def small(options):
     print(f"\n`sunfed` passes `energy-adaptive` on {shares}.")
 
 
-def whole(options, *settings):
-    folder, rounds, end = run(options, options.which, *settings)
-    card = load_state(folder).created.card
-    stage_ends = next(at for at, row in enumerate(rounds) if row["work"] == "head") - 1
-    table({"Every node has reported: closed form": rounds[stage_ends], "At the end": end})
-    print(f"\n`{card.architecture}` at {card.image_px} px; the process peaks at {(folder / 'peak_mb').read_text()} MB.")
-    if options.tenth:
-        tenth = run(options, f"{options.which}-tenth", *settings, "task.per_class=500")[0]
-        print(f"With a tenth of the training images it peaks at {(tenth / 'peak_mb').read_text()} MB.")
+def stages(options):
+    folder, rounds, end = run(options, "sunfed")
+    card, works = load_state(folder).created.card, [row["work"] for row in rounds]
+    ends = {"Closed form": next(at for at, work in enumerate(works) if work in ("train", "head")) - 1}
+    if "train" in works:
+        ends["Then fine-tuning"] = works.index("check", max(at for at, work in enumerate(works) if work == "train"))
+    table({name: rounds[at] for name, at in ends.items()} | {"Then the head": end})
+    with (folder / "nodes.csv").open() as file:
+        most_mb = max(int(row["bytes_up"]) + int(row["bytes_down"]) for row in csv.DictReader(file)) / 1e6
+    print(
+        f"\n`{card.architecture}` at {card.image_px} px. No node moves over {most_mb:.0f} MB, and the process peaks at "
+        f"{(folder / 'peak_mb').read_text()} MB. The fleet shows {end['validation']:.1%} "
+        f"({end['validation_low']:.1%} to {end['validation_high']:.1%})."
+    )
     images = sorted(Path(options.data, "test").glob("*/*"))[:: options.every]
     for flags in ([], ["--int8"]) if options.export else ():
         sunfed("export", folder, "--out", folder / "exported.onnx", *flags)
@@ -86,17 +91,14 @@ def whole(options, *settings):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("which", choices=["small", "resnet", "default"])
+    parser.add_argument("which", choices=["stages", "paper"])
     parser.add_argument("data", type=lambda path: Path(path).resolve())
+    parser.add_argument("settings", nargs="*")
     parser.add_argument("--trace", default="synthetic")
     parser.add_argument("--out", type=Path, help="the default is a temporary folder")
     parser.add_argument("--export", action="store_true", help="also export the model, and score the files")
-    parser.add_argument("--tenth", action="store_true", help="also run on 5,000 images, to compare memory")
     parser.add_argument("--every", type=int, default=1, help="score them on one test image in so many")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         options.out = options.out or Path(scratch)
-        if options.which == "small":
-            small(options)
-        else:
-            whole(options, *(["task.name=folder", "task.model="] if options.which == "default" else []))
+        (stages if options.which == "stages" else beside_paper)(options)

@@ -98,7 +98,7 @@ def run(folder, sites, *settings, pretrained=True, test=None, sun_hours=None, se
     folder.mkdir(parents=True)
     (folder / "scenario.toml").touch()
     usual = [f"fleet.nodes={len(sites)}", f"seed={seed}", "days=2", "course.min_gain=1", "solar.cloudiness=0"]
-    power = _sun(folder, sun_hours) if sun_hours else ["fleet.start_charge=1", "solar.start=06-01"]
+    power = sun_settings(folder, sun_hours) if sun_hours else ["fleet.start_charge=1", "solar.start=06-01"]
     scenario = load_scenario(str(folder / "scenario.toml"), [*usual, *power, *settings])
     task = _Sites(sites, test or digits("test"), [256, 128] if pretrained else [128])
     rows = np.split(np.arange(sum(len(site.labels) for site in sites)), np.cumsum([len(site.labels) for site in sites]))
@@ -125,7 +125,7 @@ def read(folder, facts):
     return Outcome(facts, rounds, roster, adopted and scores.measure(roster, adopted), recalls)
 
 
-def _sun(folder, sun_hours):
+def sun_settings(folder, sun_hours):
     hours, traces = np.arange(24 * 30), []
     times = np.datetime64("2026-06-01T00:00") + hours * np.timedelta64(1, "h")
     for at, (first, last) in enumerate(sun_hours):
