@@ -16,7 +16,7 @@ from sunfed_emulator.run import emulate
 from sunfed_emulator.scenario import load_scenario
 from support import field_cases, field_fleets
 
-FIRST_SEED = 100  # the defaults were chosen on seeds below 20
+FIRST_SEED = 200  # the defaults were chosen on lower ones
 FLEETS = {
     "`solar-digits`": ["solar-digits"],
     "`solar-digits` by `all-nodes`": ["solar-digits", "method=all-nodes"],

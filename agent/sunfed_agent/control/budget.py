@@ -31,7 +31,6 @@ class Margin(NamedTuple):
     energy_j: float
     threshold_j: float | None = None
     reason: str = ""
-    spill_j: float = 0.0  # the part of it that is lost unless it is spent
 
 
 class SuspendPlan(NamedTuple):
@@ -70,7 +69,7 @@ class Budget:
         if reading.hold:
             return Margin(0.0, reason=reading.hold)
         if reading.mains:
-            return Margin(UNLIMITED_J, spill_j=UNLIMITED_J)
+            return Margin(UNLIMITED_J)
         if rule == "mains":
             return Margin(0.0, reason="this method needs mains power")
         if stored_j is None or capacity_j is None:
@@ -133,21 +132,17 @@ class Budget:
         return window.earliest_next_s(self.settings, opened_s, now_s, could_work)
 
     def _above_reserve(self, reading: Reading, stored_j: float, capacity_j: float, now_s: float) -> Margin:
-        floor_j, spill_j = self.settings.floor * capacity_j, 0.0
+        floor_j = self.settings.floor * capacity_j
         if climate := self._forecast.climate(now_s):
             reserve_j = self._forecast.reserve_j(climate, now_s, capacity_j)
             purpose = "needed for the night and dull days ahead"
             if reading.solar_w and reading.solar_w >= 0.9 * climate.load_w[int(now_s // HOUR_S) % 24]:
-                brim_j = max(floor_j, NEARLY_FULL * capacity_j)
-                reserve_j, spill_j = min(reserve_j, brim_j), stored_j - brim_j
-            if stored_j > reserve_j:
-                peak_j = stored_j + reading.doubt_j + self._forecast.gain_j(climate, now_s, capacity_j)
-                spill_j = max(spill_j, peak_j - capacity_j)
+                reserve_j = min(reserve_j, max(floor_j, NEARLY_FULL * capacity_j))
         else:
             reserve_j, purpose = max(floor_j, BLIND_RESERVE * capacity_j), "kept until sun and load are measured"
         energy_j = (stored_j - reserve_j) * EFFICIENCY
         reason = f"{_wh(stored_j)} Wh stored, {_wh(reserve_j)} Wh {purpose}"
-        return Margin(energy_j, reserve_j, reason, max(0.0, min(spill_j, energy_j)))
+        return Margin(energy_j, reserve_j, reason)
 
     def _day_means_w(self, now_s: float) -> tuple[float, float] | None:
         """P_solar and P_sys of the paper's rule."""
@@ -196,11 +191,11 @@ def _checked(margin: object, spec: str) -> Margin:
         )
     energy_j, threshold_j = _bounded(margin.energy_j), margin.threshold_j
     threshold_j = _bounded(threshold_j) if threshold_j is not None and math.isfinite(threshold_j) else None
-    return Margin(energy_j, threshold_j, margin.reason or "", max(0.0, min(float(margin.spill_j), energy_j)))
+    return Margin(energy_j, threshold_j, margin.reason or "")
 
 
 def _is_well_typed(margin: Margin) -> bool:
-    energies_j = margin.energy_j, margin.threshold_j or 0.0, margin.spill_j
+    energies_j = margin.energy_j, margin.threshold_j or 0.0
     return all(isinstance(it, Real) for it in energies_j) and isinstance(margin.reason or "", str)
 
 

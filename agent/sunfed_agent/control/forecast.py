@@ -90,19 +90,6 @@ class Forecast:
         self._spans_for(capacity_j)
         return _between(self._survival(climate), now_s)
 
-    def gain_j(self, climate: Climate, now_s: float, capacity_j: float) -> float:
-        """How far an idle node's charge is expected to rise today, if the battery had no limit."""
-        if "gain" not in self._spans_for(capacity_j):
-            hour, clearness = int(self._hour), 1.0 if self._today is None else self._today
-            start_w = end_w = 0.0
-            for ahead in reversed(range(hour, hour + _hours_left(climate, hour))):
-                net_w = clearness * climate.sun_w[ahead % 24] - climate.load_w[ahead % 24]
-                start_w, end_w = start_w + (net_w * EFFICIENCY if net_w > 0 else net_w / EFFICIENCY), start_w
-                if start_w < 0:
-                    start_w = 0.0
-            self._spans["gain"] = start_w * HOUR_S, end_w * HOUR_S
-        return _between(self._spans["gain"], now_s)
-
     def _feel(self, warmth_c: float, hours: float) -> None:
         if self._warmth_c is not None:
             warmth_c += (self._warmth_c - warmth_c) * math.exp(-abs(hours) / WARMTH_MEMORY_H)

@@ -14,6 +14,8 @@ from sunfed.protocol.jobs import Cost, DataSummary
 from sunfed.protocol.model_card import BITS, ModelCard, Precision, TrainConfig
 from sunfed_agent.control.costs import FREE, Needs, Startup, engine_cost, forward_cost, training_cost
 
+DATA_SHARES = (1 / 2, 1 / 4, 1 / 16, 1 / 64)
+
 
 class Option(NamedTuple):
     work: Cost
@@ -46,7 +48,6 @@ class Situation(NamedTuple):
     radio: Radio
     down_bytes: int
     limits: Limits
-    spill_j: float = 0.0
     share: float = 1.0  # of the weights that train
     startup: Startup = Startup()
 
@@ -63,7 +64,7 @@ def utility(config: TrainConfig) -> float:
 
 def expected_gain(config: TrainConfig) -> float:
     """The staged course's prior for what a configuration gains, up to a factor. Smaller batches take more steps."""
-    return math.log2(1 + config.epochs * math.sqrt(32 / config.batch)) * _capacity(config)
+    return math.log2(1 + config.data_share * config.epochs * math.sqrt(32 / config.batch)) * _capacity(config)
 
 
 def _capacity(config: TrainConfig) -> float:
@@ -80,14 +81,23 @@ def table(card: ModelCard, recipe: Recipe, profile: Profile, samples: int, pictu
         samples, recipe = thresholds.tuning_samples(samples), _for_fine_tuning(recipe)
     sizes = [size for size in card.sizes if size.prune in recipe.prune and not size.frozen] or card.sizes[:1]
     options = []
-    for epochs, batch, size, int8, distill in itertools.product(
-        recipe.epochs, recipe.batch, sizes, recipe.int8, recipe.distill
+    for (epochs, share), batch, size, int8, distill in itertools.product(
+        _lengths(card, recipe, samples), recipe.batch, sizes, recipe.int8, recipe.distill
     ):
-        config = TrainConfig(epochs=epochs, batch=batch, prune=size.prune, int8=int8, distill=distill)
-        work = training_cost(profile, card, size, config, samples, picture_pixels)
+        config = TrainConfig(epochs=epochs, batch=batch, prune=size.prune, int8=int8, distill=distill, data_share=share)
+        drawn = math.ceil(share * samples)
+        work = training_cost(profile, card, size, config, drawn, picture_pixels)
         gain = expected_gain(config) if recipe.course == "staged" else utility(config)
-        options.append(Option(work, wire_bytes(size.values, card.precision(int8)), samples, config, gain))
+        options.append(Option(work, wire_bytes(size.values, card.precision(int8)), drawn, config, gain))
     return sorted(options, key=lambda option: (-option.gain, option.work.energy_j, option.up_bytes))
+
+
+def _lengths(card: ModelCard, recipe: Recipe, samples: int) -> list[tuple[int, float]]:
+    """Epochs, and the share of the data in each. Part of an epoch lets a node that is poor or large take part."""
+    lengths = [(epochs, 1.0) for epochs in recipe.epochs]
+    if recipe.course == "staged" and not card.split_head and 1 in recipe.epochs:
+        lengths += [(1, share) for share in DATA_SHARES if share * samples >= thresholds.MIN_UPLOAD_SAMPLES]
+    return lengths
 
 
 def _for_fine_tuning(recipe: Recipe) -> Recipe:
@@ -112,14 +122,11 @@ def fit(option: Option, situation: Situation) -> Plan | None:
 
 
 def gain_per_cost(plan: Plan, situation: Situation) -> float:
-    """Joules and bytes are each priced as a share of what is left of them, so the scarcer one decides.
-
-    Energy that would spill is lost whether it is spent or not, so a plan saves nothing by using less of it.
-    """
+    """Joules and bytes are each priced as a share of what is left of them, so the scarcer one decides."""
     limits = situation.limits
     byte_j = min(limits.energy_j, 1e12) / max(limits.traffic_bytes, 1)
     bytes_j = byte_j * (situation.down_bytes + plan.option.up_bytes)
-    return plan.option.gain / (max(plan.energy_j, situation.spill_j, 1e-9) + bytes_j)
+    return plan.option.gain / (max(plan.energy_j, 1e-9) + bytes_j)
 
 
 def _costs(option: Option) -> tuple[float, ...]:

@@ -134,7 +134,7 @@ class Resources:
                 codes.FEW_SAMPLES,
             )
         limits = Limits(margin.energy_j, traffic_bytes=self._bytes_for(work))
-        situation = Situation(self._setup.radio(turn), down_bytes, limits, margin.spill_j)
+        situation = Situation(self._setup.radio(turn), down_bytes, limits)
         if plan := self._plan(self._planner, situation, assignment):
             return Choice(margin, plan)
         unmetered = situation._replace(limits=limits._replace(traffic_bytes=math.inf))

@@ -62,7 +62,7 @@ def run(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
 def _decide(job: Aggregate, progress: GlobalState, difference: Difference | None) -> tuple[GlobalState, str]:
     """Later models have seen more, so one is adopted unless it is worse than the stage's best beyond chance.
 
-    A new backbone needs a head of its own, and cannot be judged for a site that is away, so it must be better.
+    A new backbone needs a head of its own, and cannot be judged for a site that is away, so the first must be better.
     """
     candidate, adopted, lead = progress.candidate, progress.adopted, progress.lead
     assert candidate and adopted
@@ -74,9 +74,13 @@ def _decide(job: Aggregate, progress: GlobalState, difference: Difference | None
         progress = progress.changed(stale=progress.stale + 1)
     is_new_backbone = candidate.backbone is not None and not progress.generation_is_adopted
     needed = max(lead or 0.0, 0.0) - error
-    if is_new_backbone:  # once fine-tuning has shown that it pays, any gain will do
-        trial = progress.tuning
-        needed = max(job.trial.course.least_gain, 1e-9 if trial and (trial.blocks or trial.has_gained) else error)
+    if is_new_backbone:
+        # Once fine-tuning has paid, validation is often near its ceiling, and can no longer show what a block gains.
+        trial, least_gain = progress.tuning, max(job.trial.course.least_gain, 1e-9)
+        has_paid = trial and (trial.blocks or trial.has_gained)
+        needed = -error / 2 if has_paid else max(least_gain, error)
+        if trial:
+            progress = progress.changed(tuning=trial.changed(gained=gain >= max(needed, least_gain)))
     if lost := set(adopted.weights.classes).intersection(job.classes).difference(candidate.weights.classes):
         return progress, f"the candidate was not adopted, since it lacks {some(sorted(lost))}"
     if gain < needed - 1e-12:

@@ -103,7 +103,9 @@ class PretrainedCourse(StagedCourse):
 
     def _next_block(self, trial: TuningTrial, offers: Offers) -> Step | GlobalState | None:
         if trial.judged:
-            return self.progress.changed(tuning=tuning.following(trial, self.progress.generation_is_adopted))
+            return self.progress.changed(
+                tuning=tuning.following(trial, trial.gained and self.progress.generation_is_adopted)
+            )
         if not self.progress.generation_is_adopted:
             return Step("rest")
         # A block that is cut short is lost, so it waits for next week's bytes. The head trains meanwhile.

@@ -22,9 +22,9 @@ def for_step(trial: TuningTrial, step: int) -> Tuning:
     return setting.changed(rate=setting.rate * max(factor, LAST_RATE))
 
 
-def following(trial: TuningTrial, adopted: bool) -> TuningTrial | None:
+def following(trial: TuningTrial, gained: bool) -> TuningTrial | None:
     """Return the next block, if there is a reason to expect a gain from one."""
-    if adopted:
+    if gained:
         return TuningTrial(setting=trial.setting, blocks=trial.blocks + 1, has_gained=trial.has_gained)
     # All layers weigh four times as much, so they are tried only on data that small changes alone have helped.
     if SETTINGS[trial.setting] is BRISK or (

@@ -42,10 +42,11 @@ class TuningTrial(Record):
     """Where fine-tuning stands. It goes in blocks of steps, each of which makes a generation that is judged."""
 
     setting: int = 0  # its place among the settings that are tried
-    blocks: int = 0  # with this setting, that were adopted
+    blocks: int = 0  # with this setting, that gained
     has_gained: bool = False  # an earlier setting has
     head: Version | None = None  # the fixed one that this block trains under; None between blocks
     judged: str = ""  # the generation that the last block made
+    gained: bool = False  # on validation data
 
 
 class GlobalState(Record):

@@ -23,10 +23,12 @@ class TrainConfig(Record):
     prune: Prune = 0.0
     int8: bool = False
     distill: bool = False
+    data_share: Annotated[float, Field(gt=0, le=1)] = 1.0  # of the node's samples, drawn anew in each round
     frozen: Frozen = 0  # stages that did not train. Only the history of release 0.2.0 has any
 
     def __str__(self) -> str:
         options = {
+            f"{self.data_share:.0%} of the data": self.data_share < 1,
             f"pruned {self.prune:.0%}": self.prune,
             "INT8": self.int8,
             "distilled": self.distill,

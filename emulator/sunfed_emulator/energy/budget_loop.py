@@ -43,7 +43,7 @@ def simulate(supply: Supply, settings: BudgetSettings, train_w: float, days: int
                 if nap := budget.plan_suspend(reading, now_s):
                     supply.suspend(nap.duration_s)
                 elif supply.learning_j < goal_j:
-                    energy_j, threshold_j, _, _ = budget.margin(reading, now_s)
+                    energy_j, threshold_j, _ = budget.margin(reading, now_s)
                     if energy_j >= slice_j:
                         supply.work_w = train_w
             supply.advance(now_s + SAMPLE_S)

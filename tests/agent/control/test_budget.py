@@ -65,13 +65,6 @@ def test_the_papers_rules_stop_only_for_a_hold(rule):
     assert budget.stop_reason(reading(200, hold="too hot"), 2 * DAY, 0) == "too hot"
 
 
-def test_spill_is_what_todays_sun_would_bring_to_a_full_battery():
-    # From 16:00, two hours at 35 W net store 66.5 Wh, of which 40 fit.
-    budget, now_s = lived(7 * 24 + 16), 7 * DAY + 16 * HOUR
-    assert budget.margin(reading(200, 40), now_s).spill_j / WH == pytest.approx(26.5)
-    assert budget.margin(reading(160, 40), now_s).spill_j == 0
-
-
 def test_the_sun_behind_a_full_battery_is_not_taken_for_cloud():
     full = lambda hour: 10 <= hour % 24 < 18  # noqa: E731
     budget = lived(72, lambda hour: 5.0 if full(hour) else usual(hour), lambda hour: 240 if full(hour) else 150)
@@ -114,7 +107,7 @@ def test_with_no_history_only_a_nearly_full_battery_trains():
     assert first_hours.margin(reading(230), 3 * HOUR).energy_j < 0
     assert first_hours.plan_suspend(reading(70), 3 * HOUR) is None
     spilling = first_hours.margin(reading(240, solar_w=5), 3 * HOUR)
-    assert spilling.spill_j == spilling.energy_j > 0
+    assert spilling.energy_j > 0
 
 
 def test_an_unknown_battery_stops_training_and_never_sleeps():
@@ -172,7 +165,7 @@ def test_any_readings_give_finite_margins_and_sleeps_that_end(seed):
         now = Reading(maybe(240 * WH), rng.choice([240 * WH] * 9 + [None]), maybe(60), maybe(15))
         budget.observe(now, now_s, rng.choice([0, 8]))
         margin = budget.margin(now, now_s)
-        assert math.isfinite(margin.energy_j) and 0 <= margin.spill_j <= max(0, margin.energy_j)
+        assert math.isfinite(margin.energy_j)
         assert margin.energy_j <= max(0, (now.stored_j or 0) - settings.floor * 240 * WH)
         assert margin.energy_j <= 0 or not budget.stop_reason(now, now_s, 0)
         if nap := budget.plan_suspend(now, now_s):
@@ -229,9 +222,9 @@ def test_a_users_rule_is_checked(tmp_path, monkeypatch):
     ("given", "cleaned"),
     [
         (Margin(-math.inf, math.inf, "night"), Margin(-UNLIMITED_J, None, "night")),
-        (Margin(5, math.nan, spill_j=math.nan), Margin(5)),
-        (Margin(5, 1e300, spill_j=math.inf), Margin(5, UNLIMITED_J, spill_j=5)),
-        (Margin(5, 7, "kept", 2), Margin(5, 7, "kept", 2)),
+        (Margin(5, math.nan), Margin(5)),
+        (Margin(5, 1e300), Margin(5, UNLIMITED_J)),
+        (Margin(5, 7, "kept"), Margin(5, 7, "kept")),
     ],
 )
 def test_a_users_margin_is_made_finite(monkeypatch, given, cleaned):

@@ -1,4 +1,3 @@
-import itertools
 import math
 
 import pytest
@@ -8,8 +7,9 @@ from hypothesis import strategies as st
 from sunfed.config.cost_table import CostRow, Profile, StartupCosts, load_profile
 from sunfed.config.methods import Recipe
 from sunfed.config.radio import Radio
-from sunfed.protocol.jobs import DataSummary
+from sunfed.protocol.jobs import Cost, DataSummary
 from sunfed.protocol.model_card import ModelCard, Size, TrainConfig
+from sunfed_agent.control.costs import Startup
 from sunfed_agent.control.planner import Limits, Planner, Situation, table, utility
 from sunfed_agent.node.work.table import WORK
 
@@ -62,13 +62,10 @@ def test_equation_4_picks_the_most_useful_configuration_that_fits(margin_j, expe
         Limits, st.floats(0, 3000), st.floats(0, 600), st.none() | st.integers(1, 4), st.integers(0, 10**7)
     ),
     down_bytes=st.integers(0, 4 * 10**6),
-    spill_j=st.floats(0, 3000),
 )
-def test_a_plan_never_costs_more_than_its_margin(work, recipe, limits, down_bytes, spill_j):
+def test_a_plan_never_costs_more_than_its_margin(work, recipe, limits, down_bytes):
     card = CARD if work == "train" else PRETRAINED
-    plan = WORK[work].plan(
-        Planner(card, recipe, ORIN, STOCK), Situation(RADIO, down_bytes, limits, spill_j), cached=False
-    )
+    plan = WORK[work].plan(Planner(card, recipe, ORIN, STOCK), Situation(RADIO, down_bytes, limits), cached=False)
     options = table(card, recipe, ORIN, STOCK.samples) if work == "train" else []
 
     def fits(option):
@@ -86,16 +83,24 @@ def test_a_plan_never_costs_more_than_its_margin(work, recipe, limits, down_byte
         assert utility(plan.option.config) == max(utility(option.config) for option in options if fits(option))
 
 
-def test_energy_that_would_spill_buys_more_training_and_stored_energy_buys_the_best_per_joule():
+def test_dear_exchanges_buy_longer_training():
     planner = Planner(CARD, STAGED, ORIN, STOCK)
-    stored, spilling = (planner.train(Situation(RADIO, 0, Limits(1e6), spill_j)) for spill_j in (0, 1e6))
-    assert (stored.option.config.epochs, spilling.option.config.epochs) == (1, 4)
+    cheap, dear = (planner.train(Situation(RADIO, 0, Limits(1e6, traffic_bytes=left))) for left in (1e15, 1e7))
+    assert cheap.option.work.energy_j < dear.option.work.energy_j and dear.option.config.epochs == 4
+
+
+def test_a_node_that_cannot_finish_an_epoch_trains_on_part_of_one_but_not_under_the_papers_recipe():
+    epoch_s = min(option.work.time_s for option in table(CARD, Recipe(), ORIN, STOCK.samples))
+    situation = Situation(FREE_RADIO, 0, Limits(1e6, time_s=epoch_s / 3))
+    option = Planner(CARD, STAGED, ORIN, STOCK).train(situation).option
+    assert 64 <= option.samples == math.ceil(option.config.data_share * STOCK.samples) <= STOCK.samples / 4
+    assert not Planner(CARD, Recipe(), ORIN, STOCK).train(situation)
 
 
 def test_every_node_fine_tunes_alike_and_sends_one_bit_for_each_weight_that_trains():
     planner = Planner(PRETRAINED, STAGED, ORIN, STOCK)
-    for spill_j, share in itertools.product((0, 1e6), (0.25, 1)):
-        option = planner.train(Situation(RADIO, 0, Limits(1e6, traffic_bytes=1e8), spill_j, share)).option
+    for share in (0.25, 1):
+        option = planner.train(Situation(RADIO, 0, Limits(1e6, traffic_bytes=1e8), share)).option
         assert option.config == TrainConfig(epochs=1, batch=32, int8=True)
         assert (option.samples, option.up_bytes) == (5000 // 16, share * WHOLE.values / 8)
 
@@ -107,9 +112,10 @@ def test_a_share_of_the_weights_fits_an_allowance_that_all_of_them_do_not():
 
 
 def test_scarce_bytes_buy_a_smaller_update_though_the_larger_one_fits():
-    planner = Planner(CARD, STAGED, ORIN, STOCK)
+    planner, startup = Planner(CARD, STAGED, ORIN, STOCK), Startup(model=Cost(energy_j=1e5, time_s=0))
     plenty, scarce = (
-        planner.train(Situation(FREE_RADIO, 0, Limits(1e6, traffic_bytes=left), spill_j=1e6)) for left in (1e9, 1.1e6)
+        planner.train(Situation(FREE_RADIO, 0, Limits(1e6, traffic_bytes=left), startup=startup))
+        for left in (1e9, 1.1e6)
     )
     assert (plenty.option.up_bytes, scarce.option.up_bytes) == (WHOLE.values, PRUNED.values)
 

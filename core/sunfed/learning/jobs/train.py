@@ -57,7 +57,7 @@ def _prepare(context: JobContext, job: WorkJob, shard: Shard | None, stop: Stop 
     model = context.model(train.weights) | (context.model(head) if head else {})
     if job.stock.ledger:
         samples = context.samples(shard, job.stock.ledger).training()
-        rows = _drawn(samples, job.max_samples, job.seed) if head else samples.rows
+        rows = _drawn(samples, job.max_samples, job.seed) if head or job.config.data_share < 1 else samples.rows
     else:
         rows = context.rows(shard)
     checkpoint = context.folder / f"checkpoint-{shard.index if shard else 0}"
@@ -82,6 +82,8 @@ def _result(context: JobContext, item: mlp.Item, outcome: Outcome) -> WorkResult
     update, state = strategy_for(job.card, job.recipe).compress(item.model, after, kept, precision, state)
     return WorkResult(
         update=context.write(update) if context.compresses_updates else context.keep(update),
-        samples=min(samples, job.stock.samples or samples),  # its folder may have grown since the offer
+        samples=min(
+            round(samples / job.config.data_share), job.stock.samples or samples
+        ),  # its folder may have grown since the offer
         residual=context.keep(state) if state else None,
     )
