@@ -13,7 +13,7 @@ class RoundSettings(Record):
     # Offers stand for three hours, so a longer gathering would outlast them.
     gather_s: float = Field(60, gt=0, le=2 * HOUR_S, description="Longest wait for nodes that are due to offer")
     deadline_s: float = Field(6 * HOUR_S, gt=0, le=30 * DAY_S, description="Longest that a round stays open")
-    first_nodes: int = Field(5, ge=1, description="The first round waits for this many nodes, for `gather_s` at most")
+    first_nodes: int = Field(5, ge=1, description="The first round waits for this many nodes, for a while")
     max_samples: int = Field(1_000_000, ge=1, description="A node that claims more samples than this is refused")
     keep_models: int = Field(10, ge=0, le=1000, description="Earlier adopted models that are kept to roll back to")
 
@@ -29,7 +29,7 @@ class CourseSettings(Record):
     least_gain: float = Field(0.001, ge=0, le=1, description="A smaller rise in validation accuracy is no gain")
     head_rate: float = Field(0.003, gt=0, le=1, description="AdamW's learning rate for the head")
     server_momentum: float = Field(0.7, ge=0, lt=1, description="On the averaged update")
-    server_rate: float = Field(1.0, gt=0, le=10, description="Multiplies the averaged update")
+    server_rate: float = Field(1.0, gt=0, le=10, description="Multiplies the coordinator's step")
     min_gain: float = Field(0.01, ge=0, le=1, description="Least expected gain in accuracy that starts fine-tuning")
     point_wh: float = Field(100, ge=0, description="Most fleet energy that fine-tuning may cost per expected point")
 

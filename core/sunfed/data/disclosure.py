@@ -2,7 +2,7 @@
 
 An upload holds the statistics of all that the node has released, and replaces the one before, so nothing can count
 twice. Whoever has two uploads can subtract them. So any two differ in no samples or in many, and so does each class.
-That holds across generations too, since frozen stages give the same features in both.
+That holds across generations too, since one's features are much like the next's.
 """
 
 import math
