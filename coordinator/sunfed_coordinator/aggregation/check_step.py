@@ -72,22 +72,19 @@ def _decide(job: Aggregate, progress: GlobalState, difference: Difference | None
         progress = progress.changed(lead=gain, stale=0)
     elif progress.steps:
         progress = progress.changed(stale=progress.stale + 1)
-    is_new_backbone = candidate.backbone is not None and not progress.generation_is_adopted
     needed = max(lead or 0.0, 0.0) - error
-    if is_new_backbone:
+    if progress.generation_is_new:
         # Once fine-tuning has paid, validation is often near its ceiling, and can no longer show what a block gains.
         trial, least_gain = progress.tuning, max(job.trial.course.least_gain, 1e-9)
-        has_paid = trial and (trial.blocks or trial.has_gained)
+        has_paid = difference and trial and (trial.blocks or trial.has_gained)
         needed = -error / 2 if has_paid else max(least_gain, error)
         if trial:
             progress = progress.changed(tuning=trial.changed(gained=gain >= max(needed, least_gain)))
     if lost := set(adopted.weights.classes).intersection(job.classes).difference(candidate.weights.classes):
         return progress, f"the candidate was not adopted, since it lacks {some(sorted(lost))}"
     if gain < needed - 1e-12:
-        return (
-            progress,
-            f"the candidate was not adopted: {100 * gain:+.1f} ± {100 * error:.1f} points on validation data",
-        )
+        points = f"{100 * gain:+.1f} ± {100 * error:.1f} points"
+        return progress, f"the candidate was not adopted: {points} on validation data"
     progress = progress.adopt(candidate.changed(round=job.round), job.trial.round.keep_models)
     note = "" if difference else "the nodes have no validation data yet, so the model's accuracy is unmeasured"
     return progress.changed(lead=(progress.lead or 0.0) - gain), note
@@ -102,6 +99,10 @@ def _difference(job: Aggregate, progress: GlobalState, reports: list[Report], bl
         heads = [read(blobs, model.weights.whole.digest) for model in (progress.candidate, progress.adopted)]
         for name, row in stand_ins.validation_counts(job, heads, blobs):
             sums[name] += row
+    if progress.generation_is_new and progress.candidate and progress.adopted:
+        # The old backbone would learn a class that has come meanwhile too, so that is no gain of the new one's.
+        for name in set(progress.candidate.weights.classes).difference(progress.adopted.weights.classes):
+            sums.pop(name, None)
     if not (rows := [row for row in sums.values() if row[SAMPLES]]):
         return None
     samples, new, old, squares = np.array(rows).T

@@ -8,6 +8,7 @@ from sunfed.tensors.codec import CLASSES
 from sunfed.tensors.sketch import Sketch
 from sunfed_coordinator.aggregation import fedavg, head_step, lda
 from sunfed_coordinator.aggregation.publishing import publish, publish_pretrained, read
+from sunfed_coordinator.courses import tuning
 from sunfed_coordinator.courses.table import COURSES
 from sunfed_coordinator.state.progress import Aggregate, Aggregated, GlobalState, ModelRecord
 
@@ -36,7 +37,8 @@ def nominate(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
     ranges = adopted.ranges if adopted and progress.generation_is_adopted else None
     candidate = ModelRecord(weights=version, backbone=progress.backbone, round=job.round, ranges=ranges)
     progress = progress.changed(nominated=version, candidate=candidate, due=False)
-    if not adopted or progress.forced:  # it is still validated, for its score
+    # It is still validated, for its score. A new backbone must win first, or `rest` goes back to the old one.
+    if not adopted or (progress.forced and not progress.generation_is_new):
         progress = progress.adopt(candidate, job.trial.round.keep_models).changed(lead=None)
     return Aggregated(progress=progress)
 
@@ -54,7 +56,7 @@ def rest(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
 
 
 def give_up(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
-    return rest(job, progress.changed(tuning=None), blobs)
+    return rest(job, progress.changed(tuning=progress.tuning and tuning.repeated(progress.tuning)), blobs)
 
 
 def tune(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
@@ -95,8 +97,9 @@ def withdraw(job: Aggregate, progress: GlobalState, _blobs: Blobs) -> Aggregated
     progress = progress.changed(last_updates=last_updates)
     if not job.taught:
         return Aggregated(progress=progress)
-    # The hidden layer has seen their data, so it starts again.
-    fields = {"head": None, "candidate": None, "due": False, "forced": True, "tuning": None, "solved": False}
+    # The hidden layer has seen their data, so it starts again, and so does a block of fine-tuning.
+    trial = progress.tuning and progress.tuning.changed(head=None)
+    fields = {"head": None, "candidate": None, "due": False, "forced": True, "tuning": trial, "solved": False}
     progress = progress.begin("head", trained=progress.backbone, withdrawn_round=job.round, **fields)
     return Aggregated(progress=progress, note=f"the statistics of {some(job.taught)} were removed")
 

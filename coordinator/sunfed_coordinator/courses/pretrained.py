@@ -57,24 +57,17 @@ class PretrainedCourse(StagedCourse):
         return super().request(offers)
 
     def before_round(self, offers: Offers) -> Step | GlobalState | None:
-        progress, overdue = self.progress, self.idle_s >= LONGEST_WAIT_S
+        progress = self.progress
         if progress.stage == "train":
-            return (
-                Step("give up", "fine-tuning was given up, since the nodes that it needs could not train")
-                if overdue
-                else None
-            )
+            note = "fine-tuning was given up, since the nodes that it needs could not train"
+            return Step("give up", note) if self.idle_s >= LONGEST_WAIT_S else None
         if awaited := self._awaited_statistics():
             note = f"the new backbone was given up: no statistics came from {listed(awaited)}"
             is_hopeless = self.stage_age_s >= LONGEST_WAIT_S or self.roster.retired.issuperset(awaited)
             return Step("give up", note) if is_hopeless else None
         owing = {node: offer for node, offer in offers.items() if self._owes_statistics(node, offer)}
-        if (
-            self.able(owing, "statistics")
-            or progress.candidate
-            or progress.due
-            or not (progress.adopted and progress.head)
-        ):
+        is_unsettled = progress.candidate or progress.due or not (progress.adopted and progress.head)
+        if is_unsettled or self.able(owing, "statistics"):
             return None
         if (trial := progress.tuning) and (step := self._next_block(trial, offers)):
             return step
@@ -91,7 +84,7 @@ class PretrainedCourse(StagedCourse):
     def _awaited_statistics(self) -> list[str]:
         """A new generation must not be judged without the sites that the adopted one has learnt from."""
         adopted, holdings = self.progress.adopted, self.roster.holdings
-        if not (adopted and adopted.backbone) or self.progress.generation_is_adopted:
+        if not (adopted and self.progress.generation_is_new):
             return []
         earlier = [node for node in self.roster.members if holdings[node].earlier and not self.roster.is_left_out(node)]
         present = [node for node in earlier if holdings[node].statistics]
@@ -110,8 +103,15 @@ class PretrainedCourse(StagedCourse):
             return Step("rest")
         # A block that is cut short is lost, so it waits for next week's bytes. The head trains meanwhile.
         present = {node: offer for node, offer in offers.items() if self.teaches(node)}
-        is_able = self.able(present, "train") and self._has_bytes(trial, present)
-        return Step("tune", needs_statistics=True) if is_able else None
+        able = self.able(present, "train")
+        if not able or (trial.given_up and not self._speak_for_all(able)):
+            return None
+        return Step("tune", needs_statistics=True) if self._has_bytes(trial, present) else None
+
+    def _speak_for_all(self, nodes: Collection[str]) -> bool:
+        teachers = self.teachers()
+        has_the_samples = self._weight(nodes) >= ENOUGH_SAMPLES * self._weight(teachers)
+        return has_the_samples and self.classes(teachers) <= self.classes(nodes)
 
     def _has_bytes(self, trial: TuningTrial, offers: Offers) -> bool:
         precision = self.card.precision(True in self.trial.recipe.int8)
@@ -120,21 +120,18 @@ class PretrainedCourse(StagedCourse):
 
     def _should_tune(self, offers: Offers) -> bool:
         progress, roster, teachers = self.progress, self.roster, self.teachers()
-        counted, able = (
-            self._weight(teachers),
-            self.able({node: offers[node] for node in teachers if node in offers}, "train"),
-        )
+        counted = self._weight(teachers)
+        able = self.able({node: offers[node] for node in teachers if node in offers}, "train")
         has_grown = counted >= 2 * progress.tuned_samples or len(teachers) > 1.2 * progress.tuned_sites > 0
         if not (able and has_grown and progress.generation_is_adopted):
             return False
-        all_present = self._weight(able) >= ENOUGH_SAMPLES * counted and self.classes(teachers) <= self.classes(able)
         # The first nodes to wake must not spend the fleet's fine-tuning on their own sites.
         silent = [node for node in roster.members.keys() - roster.retired if not roster.holdings[node].statistics]
         awaited = self._weight(
             [node for node in silent if roster.members[node].samples >= thresholds.MIN_UPLOAD_SAMPLES]
         )
         all_heard = awaited <= (1 - ENOUGH_SAMPLES) * counted or self.stage_age_s >= LONGEST_WAIT_S
-        return all_present and all_heard and self._is_worth_a_trial(able)
+        return self._speak_for_all(able) and all_heard and self._is_worth_a_trial(able)
 
     def _is_worth_a_trial(self, able: Offers) -> bool:
         """Weigh the gain that may be expected against a first block and its new generation, in joules and bytes."""

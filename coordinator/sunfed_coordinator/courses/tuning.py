@@ -7,6 +7,7 @@ from sunfed_coordinator.state.progress import TuningTrial
 BRISK, GENTLE, WHOLE = Tuning(share=0.25, rate=0.5), Tuning(share=0.25, rate=0.125), Tuning(share=1.0, rate=0.1)
 SETTINGS = (BRISK, GENTLE, WHOLE)
 TRIAL_STEPS, BLOCK_STEPS = 10, 20
+MAX_TRIES = 3  # of a block that keeps being given up
 WARM_UP_STEPS, LAST_RATE = 3, 0.3
 
 
@@ -20,6 +21,12 @@ def for_step(trial: TuningTrial, step: int) -> Tuning:
     setting = SETTINGS[trial.setting]
     factor = min((step + 1) / WARM_UP_STEPS, 1.0, LAST_RATE + 2 * (1 - LAST_RATE) * (1 - (step + 1) / steps(trial)))
     return setting.changed(rate=setting.rate * max(factor, LAST_RATE))
+
+
+def repeated(trial: TuningTrial) -> TuningTrial | None:
+    """Return a block that was given up, to be tried again: that says nothing of what it would have gained."""
+    given_up = trial.given_up + 1
+    return trial.changed(head=None, judged="", gained=False, given_up=given_up) if given_up < MAX_TRIES else None
 
 
 def following(trial: TuningTrial, gained: bool) -> TuningTrial | None:

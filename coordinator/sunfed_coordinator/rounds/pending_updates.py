@@ -111,7 +111,7 @@ def _work_job(course: Course, work: Work, round_: int, waiting: dict[str, Pendin
             else it.update.samples,
             age=course.progress.serial - it.serial,
             classes=tuple(course.holds(it.node)),
-            left_out=roster.is_left_out(it.node) if work != "statistics" else False,
+            left_out=WORK[work].leaves_out(course, it.node),
         )
         for _, it in sorted(waiting.items())  # float sums depend on their order
     ]

@@ -47,6 +47,7 @@ class TuningTrial(Record):
     head: Version | None = None  # the fixed one that this block trains under; None between blocks
     judged: str = ""  # the generation that the last block made
     gained: bool = False  # on validation data
+    given_up: int = 0  # how often this block was, for want of a node
 
 
 class GlobalState(Record):
@@ -80,6 +81,11 @@ class GlobalState(Record):
     @property
     def generation_is_adopted(self) -> bool:
         return bool(self.adopted and self.adopted.backbone and self.adopted.backbone.model == self.generation)
+
+    @property
+    def generation_is_new(self) -> bool:
+        """Whether the adopted model has another backbone, which this one has yet to beat."""
+        return bool(self.adopted and self.adopted.backbone) and not self.generation_is_adopted
 
     def begin(self, stage: Stage, **fields: object) -> "GlobalState":
         fresh = {"optimiser": None, "steps": 0, "lead": None, "stale": 0, "lineage": self.lineage + 1}
@@ -121,7 +127,7 @@ class ClientUpdate(Record):
     samples: int = 0  # that it counts for
     age: int = 0
     classes: tuple[str, ...] = ()
-    left_out: bool = False  # validation has shown its data to be wrong
+    left_out: bool = False  # it has no say, mostly since validation has shown its data to be wrong
 
 
 class Aggregate(Record):

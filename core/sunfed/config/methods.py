@@ -46,7 +46,9 @@ class Recipe(Record):
     epochs: Annotated[tuple[Epochs, ...], _CHOICES] = Field((1, 2, 3, 4), description="Local epochs to choose from")
     batch: Annotated[tuple[Batch, ...], _CHOICES] = Field((16, 32, 64), description="Batch sizes to choose from")
     prune: Annotated[tuple[Prune, ...], _CHOICES] = Field((0.0, 0.3), description="Shares of channels to remove")
-    int8: Annotated[tuple[bool, ...], _CHOICES] = Field((False, True), description="Round updates, and run the teacher in INT8")
+    int8: Annotated[tuple[bool, ...], _CHOICES] = Field(
+        (False, True), description="Round updates, and run the teacher in INT8"
+    )
     distill: Annotated[tuple[bool, ...], _CHOICES] = Field((False, True), description="Learn from the global model too")
     learning_rate: float = Field(0.001, gt=0, le=10, description="Of local training; 0.02 for `digits` and `urban`")
     momentum: float = Field(0.9, ge=0, lt=1, description="Of local SGD")

@@ -36,6 +36,10 @@ class WorkKind:
         """Those of the stored updates that go into one job."""
         return waiting
 
+    def leaves_out(self, course: Course, node: str) -> bool:
+        """Whether a node's update must have no say in the job."""
+        return course.roster.is_left_out(node)
+
     def others(self, course: Course, heard: Collection[str], offers: Offers) -> list[ClientUpdate]:
         """What the job needs of the nodes that sent no update."""
         return []

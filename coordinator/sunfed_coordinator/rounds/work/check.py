@@ -45,6 +45,12 @@ class Check(WorkKind):
         candidate = course.progress.candidate
         return {"ranges": candidate is not None and not candidate.ranges}
 
+    def leaves_out(self, course: Course, node: str) -> bool:
+        """A site that only the new generation's head has seen would favour it, whatever its backbone is worth."""
+        holding = course.roster.holdings[node]
+        is_newcomer = course.progress.generation_is_new and bool(holding.statistics) and not holding.earlier
+        return is_newcomer or super().leaves_out(course, node)
+
     def others(self, course: Course, heard: Collection[str], offers: Offers) -> list[ClientUpdate]:
         return stored_statistics(course, course.absent(heard, offers)) if course.progress.candidate else []
 
@@ -52,10 +58,8 @@ class Check(WorkKind):
         roster, adopted = course.roster, course.progress.adopted
         assert adopted and isinstance(course, StagedCourse)
         for node in sorted(result.counts.keys() & roster.members.keys()):
-            before, after = (
-                roster.counts.get(node),
-                SiteCounts(model=adopted.weights.model, at_s=course.now_s, by_class=result.counts[node]),
-            )
+            before = roster.counts.get(node)
+            after = SiteCounts(model=adopted.weights.model, at_s=course.now_s, by_class=result.counts[node])
             roster.counts.put(node, after)
             if before and course.progress.stage == "rest" and site_faults.has_fallen(before, after):
                 roster.amend(node, steps=0)  # the model has drifted from this site while it was away

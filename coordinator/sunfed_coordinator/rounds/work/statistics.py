@@ -27,6 +27,10 @@ class Statistics(WorkKind):
         oldest = {pending.node: key for key, pending in reversed(waiting.items())}
         return {key: waiting[key] for key in sorted(oldest.values())}
 
+    def leaves_out(self, course: Course, node: str) -> bool:
+        """New statistics are screened afresh."""
+        return False
+
     def others(self, course: Course, heard: Collection[str], offers: Offers) -> list[ClientUpdate]:
         """All that are stored, since an upload that is refused replaces nothing."""
         return stored_statistics(course, course.roster.members)
