@@ -7,7 +7,6 @@ model, evaluate. `_advance` looks only at the state, so the same code starts a s
 import math
 from typing import Any
 
-from sunfed.protocol import codes
 from sunfed.protocol.events import (
     Action,
     Connected,
@@ -20,12 +19,11 @@ from sunfed.protocol.events import (
     Reconfigured,
     Run,
     Save,
-    Send,
     Timed,
     Undecodable,
 )
 from sunfed.protocol.jobs import Create, Created, Evaluate, Evaluated, Failed
-from sunfed.protocol.messages import Decline, Hello, Invitation, Message, Offer, Pass, Report, Standby, Terms, Update
+from sunfed.protocol.messages import Decline, Invitation, Message, Offer, Pass, Report, Update
 from sunfed.records import Record
 from sunfed.units import DAY_S
 from sunfed_coordinator.courses.base import Course, Step
@@ -34,15 +32,15 @@ from sunfed_coordinator.rounds import invitations as inviting
 from sunfed_coordinator.rounds import pending_updates, round_log, stall
 from sunfed_coordinator.rounds.offer_pool import OfferPool
 from sunfed_coordinator.rounds.participants import Participants
+from sunfed_coordinator.rounds.reception import Reception
 from sunfed_coordinator.rounds.work.base import stored_statistics
 from sunfed_coordinator.selection import Selector
-from sunfed_coordinator.state.fleet import FleetState, OpenRound, RejectedNode
+from sunfed_coordinator.state.fleet import FleetState, OpenRound
 from sunfed_coordinator.state.progress import Aggregate, Aggregated, GlobalState
-from sunfed_coordinator.state.roster import MAX_NODES, Roster
+from sunfed_coordinator.state.roster import Roster
 from sunfed_coordinator.state.trial import Orders, Trial
 
 JOB_RETRY_S = 300.0
-MAX_REJECTED = 1000
 FIRST_ROUND_S = 900.0  # that the first round may wait for nodes which are still scanning their data
 RESTING = "the model has stopped improving, and waits for new data"
 
@@ -60,9 +58,9 @@ class Coordinator(Timed):
         self._review_at_s, self._started_s = -math.inf, math.inf
         self._participants = Participants(self.roster, self.state.round if self.state.open else None, self._act)
         self._offer_pool = OfferPool()
-        self._greeted: set[str] = set()
-        self._passed: dict[str, Pass] = {}
-        self._publish_terms()
+        self._reception = Reception(self.roster, self._participants, self._offer_pool, self._act)
+        self._reception.set_terms(trial, self.state.created)
+        self._published = self.state.progress.published() if self.state.progress else set()
         self._job: Record | None = None
         self._aggregating: tuple[str, ...] = ()  # the pending updates in the running job
         self._unsettled = True  # there may be something to take into the model
@@ -98,7 +96,7 @@ class Coordinator(Timed):
             case Received(node, message):
                 self._hear(node, message)
             case Undecodable(node, problem, outdated):
-                self._reject(node, problem, outdated=outdated)
+                self._reception.reject(node, problem, outdated=outdated)
             case Fetched(node, blob):
                 self._participants.accept(node, blob)
                 self._unsettled = True
@@ -122,67 +120,25 @@ class Coordinator(Timed):
         seat = self._participants.seat(node)
         match message:
             case Offer():
-                self._hear_offer(node, message)
+                deadline_s = self.state.open.deadline_s if self.state.open else None
+                self._reception.hear(node, message, self._course(), self.waiting_for, deadline_s, self._now_s)
             case Update() if self.state.progress:
-                self._participants.hear(node, message, self.state.progress, self._largest_update_bytes, self._now_s)
+                assert self.state.created
+                # Float values and their kept indices, or statistics, with as many classes as there may be.
+                largest_bytes = 8 * self.state.created.card.sizes[0].values + (256 << 20)
+                self._participants.hear(node, message, self.state.progress, largest_bytes, self._now_s)
             case Decline() if seat and seat.invitation.round == message.round and not seat.answered:
                 self._participants.settle(node, "refused", message.reason or "declined")
                 self.roster.note_miss(node, self._now_s)
-            case Report() if node not in self.roster.members and node not in self.roster.rejected:
-                self._greet(
-                    node
-                )  # it is still scanning its data, or its offer went to a coordinator with another store
-
-    def _greet(self, node: str) -> None:
-        """Once only, since a node answers with a report, and may have no offer to make."""
-        if node not in self._greeted and len(self._greeted) < MAX_NODES:
-            self._greeted.add(node)
-            self._offer_pool.expect(node)
-            self._send(node, Hello())
-
-    def _hear_offer(self, node: str, offer: Offer) -> None:
-        course, limit = self._course(), self.trial.round.max_samples
-        if offer.samples > limit:
-            problem = f"it claims {offer.samples} samples, and round.max_samples is {limit}"
-            return self._reject(node, problem, offer.turn)
-        if offer.classes is not None and (problem := self.roster.introduce(node, offer.classes)):
-            return self._reject(node, problem, offer.turn)
-        self.roster.rejected.drop(node)
-        if not (course and self._terms) or node not in self.roster.members or offer.terms != self._terms_digest:
-            self._offer_pool.expect(node)
-            return self._send(node, self._terms) if self._terms else None
-        if (seat := self._participants.seat(node)) and seat.invitation.turn == offer.turn:
-            if node in self._participants.outstanding and self.state.open:
-                return self._participants.remind(node, self.state.open.deadline_s - self._now_s)
-            if seat.answered or node in self._participants.announced:  # a late copy
-                return self._send(node, Pass(turn=offer.turn, round=seat.invitation.round))
-        elif seat and seat.invitation.turn < offer.turn and not seat.answered:  # its decline was lost
-            self._participants.settle(node, "refused", "it moved on without an update")
-        if (answer := self._passed.get(node)) and answer.turn == offer.turn:
-            return self._send(node, answer)
-        if delivery := inviting.delivery(course, offer):
-            self._offer_pool.expect(node)
-            return self._send(node, delivery)
-        self.roster.note_offer(node, offer)
-        self._offer_pool.add(node, offer, self._now_s)
-        paused = self.roster.refusals.reason(node, self._now_s)
-        self._send(
-            node, Standby(turn=offer.turn, reason=paused or self.waiting_for, code=codes.PAUSED if paused else "")
-        )
-
-    def _reject(self, node: str, problem: str, turn: int = 0, outdated: bool = False) -> None:
-        rejected, entry = self.roster.rejected, RejectedNode(problem=problem, outdated=outdated)
-        if rejected.get(node) != entry and len(rejected) < MAX_REJECTED:
-            rejected.put(node, entry)
-        self._offer_pool.forget(node)
-        self._send(node, Standby(turn=turn, reason=problem[:1000]))  # so that the node's own log shows it too
+            case Report():
+                self._reception.greet(node)
 
     def _obey(self, record: Record) -> None:
         if isinstance(record, Trial):
             self.trial = record
             self.roster.refusals.clear()
-            self._publish_terms()
-            self._out += [Send(node, self._terms) for node in self.roster.members if self._terms]
+            self._reception.set_terms(record, self.state.created)
+            self._reception.send_terms()
         elif isinstance(record, Orders):
             self.orders, self.roster.retired = record, frozenset(record.retired)
             if record.mode == "stopped":
@@ -209,7 +165,7 @@ class Coordinator(Timed):
             case Created() if isinstance(job, Create):
                 self._set(created=result, created_for=job.recipe.prune)
                 self.roster.expected_classes = result.classes
-                self._publish_terms()
+                self._reception.set_terms(self.trial, result)
             case Aggregated() if isinstance(job, Aggregate):
                 self._move(result.progress)
                 if course := self._course():
@@ -221,8 +177,8 @@ class Coordinator(Timed):
                 if {part.node for part in job.parts} - result.refused.keys():
                     self._set(advanced_s=self._now_s)
                     self.stall = ""
-                if job.step == "begin" and self._terms:
-                    self._out += [Send(node, self._terms) for node in self.roster.members]
+                if job.step == "begin":
+                    self._reception.send_terms()
             case Evaluated() | Failed() if isinstance(job, Evaluate):
                 self._note(f"evaluation failed: {result.reason}" if isinstance(result, Failed) else "")
                 self._set(evaluated=None if self.failure else result, evaluated_model=job.parts[-1].model)
@@ -336,8 +292,7 @@ class Coordinator(Timed):
             )
             self._participants.open(invitations, course.progress, self._now_s)
             for node in sorted(passed):
-                self._passed[node] = Pass(turn=offers[node].turn, round=number)
-                self._send(node, self._passed[node])
+                self._reception.pass_over(node, Pass(turn=offers[node].turn, round=number))
             self._advance()
         elif self.state.closed_s is None:
             self._set(closed_s=self._now_s)
@@ -394,29 +349,12 @@ class Coordinator(Timed):
         self._published, self._unsettled = progress.published(), True
         self._offer_pool.stir()
 
-    def _publish_terms(self) -> None:
-        created, trial = self.state.created, self.trial
-        self._published = self.state.progress.published() if self.state.progress else set()
-        self._terms, self._terms_digest, self._largest_update_bytes = None, None, 0
-        if created:
-            held_out = trial.course.validation_share, 0.0 if created.has_test_data else trial.course.test_share
-            staged = COURSES[created.card.course(trial.recipe)].VALIDATES
-            self._terms = Terms(
-                card=created.card, recipe=trial.recipe, seed=trial.seed, held_out=held_out if staged else ()
-            )
-            self._terms_digest = self._terms.digest()
-            # Float values and their kept indices, or statistics, with as many classes as there may be.
-            self._largest_update_bytes = 8 * created.card.sizes[0].values + (256 << 20)
-
     def _note(self, *notes: str) -> None:
         if any(notes):
             self._set(notes=(*self.state.notes, *filter(None, notes))[-round_log.MAX_NOTES :])
 
     def _act(self, action: Action) -> None:
         self._out.append(action)
-
-    def _send(self, node: str, message: Message) -> None:
-        self._out.append(Send(node, message))
 
     def _start(self, job: Record) -> None:
         self._job = job
