@@ -83,7 +83,7 @@ def test_a_folder_of_the_users_is_left_alone(refusal, tmp_path):
 
 @pytest.mark.parametrize("service", ["coordinator", "agent"])
 def test_a_service_without_tls_takes_a_loopback_broker_only(refusal, tmp_path, service):
-    own = 'name = "a"\npower.source = "mains"\n' * (service == "agent")
+    own = 'name = "a"\npower.source = "mains"\n' if service == "agent" else ""
     (tmp_path / "it.toml").write_text(f'{own}broker.host = "broker.invalid"\n')
     assert "not loopback" in refusal(service, "--config", "it.toml")
 

@@ -56,7 +56,7 @@ class DataCap:
     def used_bytes(self, now_s: float, days: int = KEPT_DAYS) -> int:
         first_day = now_s // DAY_S - days
         booked_bytes = sum(used for day, used in self._by_day.items() if day > first_day)
-        return booked_bytes - self._prepaid_bytes * (self._day > first_day)
+        return booked_bytes - (self._prepaid_bytes if self._day > first_day else 0)
 
     def spare_bytes(self, now_s: float) -> int:
         """The payload that learning may still move; negative once it has moved too much."""

@@ -66,12 +66,10 @@ class RunningJob:
 
     def end(self, result: Record) -> JobOutcome:
         self._note_worker(result)
-        board_j, now_s, plan, stopped_for = (
-            self._resources.reading.board_j,
-            self._resources.now_s,
-            self.plan,
-            self.stopped_for,
-        )
+        board_j = self._resources.reading.board_j
+        now_s = self._resources.now_s
+        plan = self.plan
+        stopped_for = self.stopped_for
         unspent_j = plan.job.energy_j - self.spent_j() if plan and stopped_for else 0.0
         metered = self.meter.since_mark(board_j, now_s)
         outcome = JobOutcome(self.job, plan, metered, unspent_j, stopped_for, whole=not (stopped_for or self._resumed))

@@ -21,10 +21,8 @@ def command(config: Config = Path("/etc/sunfed/agent.toml")) -> None:
     from sunfed_cli.sensor_factory import sensor_factory
 
     def show(measured: Measurement) -> None:
-        case, watts = (
-            measured.point,
-            "not metered" if measured.extra_w is None else f"{measured.extra_w:.1f} W above idle",
-        )
+        case = measured.point
+        watts = "not metered" if measured.extra_w is None else f"{measured.extra_w:.1f} W above idle"
         rate = f"{measured.samples / measured.time_s:7.1f} samples a second"
         print(f"{case.work:12}  batch {case.batch:2}  {case.image_px:3} px  {rate}  {watts}", flush=True)
 

@@ -117,10 +117,8 @@ def _make_generation(
         "head", trained=trained, backbone=trained, head=None, due=False, last_updates={}, tuning=trial
     )
     setting = tuning.SETTINGS[trial.setting]
-    return (
-        progress,
-        f"fine-tuning {setting.share:.0%} of the weights at {setting.rate:g} times the rate made a new generation",
-    )
+    note = f"fine-tuning {setting.share:.0%} of the weights at {setting.rate:g} times the rate made a new generation"
+    return progress, note
 
 
 _AFTERWARDS: dict[str, Callable[[Aggregate, GlobalState, Tensors, Tensors, Blobs], tuple[GlobalState, str]]] = {

@@ -202,10 +202,8 @@ def node(hours: Sequence[Row], marks: Mapping[str, Sequence[tuple[float, str]]],
         trace |= {"hovertext": [label(text) for _, text in marks[name]], "hoverinfo": "text", "yaxis": "y2"}
         data.append(trace | {"mode": "markers", "marker": {"size": 7, "color": color, "symbol": symbol}})
     figure = plot(data, "Day" if timeline.to_wall_s is None else "", "Wh", 330, domain=[0.46, 1])
-    layout, has_power = (
-        figure["layout"],
-        any("yaxis" not in trace or trace["yaxis"] == "y3" for trace in figure["data"]),
-    )
+    layout = figure["layout"]
+    has_power = any("yaxis" not in trace or trace["yaxis"] == "y3" for trace in figure["data"])
     layout["yaxis2"] = {"domain": [0.3, 0.44], "range": [-2.7, 0.7], "visible": False, "fixedrange": True}
     layout["yaxis3"] = layout["yaxis"] | {"domain": [0, 0.28], "title": {"text": "W", "standoff": 6}}
     if has_power:

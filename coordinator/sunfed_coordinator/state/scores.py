@@ -63,10 +63,8 @@ class _Class:
 
 
 def wilson(share: float, samples: float, z: float = Z) -> tuple[float, float]:
-    centre, spread = (
-        share + z**2 / (2 * samples),
-        z * math.sqrt(max(0.0, share * (1 - share)) / samples + (z / samples / 2) ** 2),
-    )
+    centre = share + z**2 / (2 * samples)
+    spread = z * math.sqrt(max(0.0, share * (1 - share)) / samples + (z / samples / 2) ** 2)
     return max(0.0, (centre - spread) / (1 + z**2 / samples)), min(1.0, (centre + spread) / (1 + z**2 / samples))
 
 

@@ -120,10 +120,8 @@ def next_change(
     add, remove, number = target & ~now, now & ~target, np.int32(releases.uploads + 1)
     removed = np.where(remove[entries], np.minimum(releases.removed, number), releases.removed)
     after = releases._replace(classes=names, removed=removed).entered(table.keys[add], table.labels[add], number)
-    size, held_back = (
-        int((add | remove).sum()),
-        tuple(names[label] for label in np.unique(table.labels[want != target])),
-    )
+    size = int((add | remove).sum())
+    held_back = tuple(names[label] for label in np.unique(table.labels[want != target]))
     if afresh:
         add, remove = target, np.zeros_like(target)
     return Change(table.where(add), table.where(remove), afresh, int((add & ~cached).sum()), size, held_back, after)

@@ -71,9 +71,8 @@ def _urban(samples: int) -> Table:
 
 def _image_design(settings: TaskSettings) -> Architecture:
     default = PAPER_MODEL if settings.name == "cifar10" else FOLDER_MODEL
-    return Architecture(
-        settings.model or default, image_px=settings.image_px
-    )  # `create` settles a size that is not given
+    # `create` settles a size that is not given.
+    return Architecture(settings.model or default, image_px=settings.image_px)
 
 
 class Folder(Task):

@@ -75,9 +75,8 @@ def test_sun_that_a_frozen_battery_refuses_is_not_counted_on():
     budget = lived(72, lambda hour: min(5.0, usual(hour)) if hour >= 48 else usual(hour), lambda hour: 70)
     assert budget.weather.sun_w[60] == 0
     assert budget.plan_suspend(reading(60), 3 * DAY) and not lived(72).plan_suspend(reading(60), 3 * DAY)
-    assert (
-        budget.plan_suspend(reading(10, solar_w=5), 3 * DAY) is None
-    )  # the sun carries the load, and sleep would store nothing
+    # The sun carries the load, and sleep would store nothing.
+    assert budget.plan_suspend(reading(10, solar_w=5), 3 * DAY) is None
 
 
 def test_a_cold_battery_keeps_four_more_days_of_sleep():

@@ -126,7 +126,7 @@ def other_dates(text):
 
 
 def blank_rows(text):
-    return "\n".join(line + "\n" * (index % 7 == 1) for index, line in enumerate(text.split("\n")))
+    return "\n".join(line + "\n" if index % 7 == 1 else line for index, line in enumerate(text.split("\n")))
 
 
 RESAVED = {

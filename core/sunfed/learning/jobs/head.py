@@ -23,10 +23,8 @@ def run(context: JobContext, job: WorkJob, shard: Shard | None, _stop: Stop | No
     weights, data = context.model(job.models["head"].blob), context.dataset("train")
     generation = job.models["backbone"].model
     uploads = next((uploads for uploads in job.stock.books if uploads.generation == generation), None)
-    samples, cache = (
-        context.samples(shard, job.stock.ledger).training(),
-        context.cache(shard, generation, job.card.features),
-    )
+    samples = context.samples(shard, job.stock.ledger).training()
+    cache = context.cache(shard, generation, job.card.features)
     targets = data.targets(unpack_names(weights[CLASSES]), samples.rows)
     covered = (disclosure_log(context, uploads) if uploads else DisclosureLog()).covers(samples, data.classes)
     usable = np.flatnonzero(covered & cache.has(samples.keys) & (targets >= 0))

@@ -80,10 +80,9 @@ def _result(context: JobContext, item: mlp.Item, outcome: Outcome) -> WorkResult
     state = context.read(job.residual) if job.residual else {}
     precision = job.card.precision(job.config.int8)
     update, state = strategy_for(job.card, job.recipe).compress(item.model, after, kept, precision, state)
+    whole = round(samples / job.config.data_share)  # a draw speaks for all the data
     return WorkResult(
         update=context.write(update) if context.compresses_updates else context.keep(update),
-        samples=min(
-            round(samples / job.config.data_share), job.stock.samples or samples
-        ),  # its folder may have grown since the offer
+        samples=min(whole, job.stock.samples or samples),  # its folder may have grown since the offer
         residual=context.keep(state) if state else None,
     )

@@ -57,14 +57,12 @@ class LocalTraining:
         rows: np.ndarray,
         targets: np.ndarray,
     ) -> None:
-        self.job, self.student, self.teacher, self.loss, self.loader, self.rows = (
-            job,
-            student,
-            teacher,
-            loss,
-            loader,
-            rows,
-        )
+        self.job = job
+        self.student = student
+        self.teacher = teacher
+        self.loss = loss
+        self.loader = loader
+        self.rows = rows
         device, classes = loader.mode.device, student.head.out_features
         self.place = np.zeros(rows.max() + 1, np.int64)
         self.place[rows] = np.arange(len(rows))
