@@ -30,7 +30,7 @@ def create(
     if spec.architecture == custom_task.OWN:
         network = build_own(spec, rows, pretrained)
     else:
-        from sunfed.learning.torch_backend.pretrained import load
+        from sunfed.learning.torch_backend.backbones import load
 
         spec, backbone, mean, std = load(spec.architecture, spec.image_px, taps=staged)
         network = Network(backbone, (3, spec.image_px or 0, spec.image_px or 0), rows)
