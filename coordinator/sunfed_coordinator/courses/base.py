@@ -1,7 +1,7 @@
 """The interface of a course. Its defaults are the papers': every round is training, and every model is adopted."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from sunfed.config.thresholds import MIN_CLASS_SAMPLES
@@ -42,6 +42,7 @@ class Course:
     now_s: float = 0.0
     stage_age_s: float = 0.0
     idle_s: float = 0.0  # since an update last went into the model, while there was work to do
+    expected: Offers = field(default_factory=dict)  # the last offers of nodes that are between two turns
 
     def request(self, offers: Offers) -> RoundRequest:
         return RoundRequest("train", offers)

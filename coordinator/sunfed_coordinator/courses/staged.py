@@ -56,6 +56,8 @@ class StagedCourse(Course):
             return request._replace(
                 offers={node: offers[node] for node in (*unused, *others) if node in request.offers}
             )
+        if not request.waiting_for and self._is_over(offers) and (awaited := self._awaited_turns()):
+            return RoundRequest(progress.stage, {}, waiting_for=f"the next offer of {listed(awaited)}")
         return request
 
     def before_round(self, offers: Offers) -> Step | GlobalState | None:
@@ -64,10 +66,7 @@ class StagedCourse(Course):
             return None
         if progress.stage == "rest":
             return progress.begin(self.usual_stage) if self.unused(offers, self.usual_stage) else None
-        just_checked = progress.steps % max(1, self.steps_between_checks) == 0
-        if self.is_spent and just_checked and not self.unused(offers, progress.stage):
-            return Step("rest")
-        return None
+        return Step("rest") if self._is_over(offers) and not self._awaited_turns() else None
 
     def teaches(self, node: str) -> bool:
         return bool(self.holds(node)) and not self.roster.is_left_out(node)
@@ -103,6 +102,14 @@ class StagedCourse(Course):
         """In a large fleet the invited speak for all who are awake."""
         away = [node for node in self.teachers() if node not in heard]
         return away if self.is_small else [node for node in away if node not in offers or offers[node].margin_j <= 0]
+
+    def _is_over(self, offers: Offers) -> bool:
+        just_checked = self.progress.steps % max(1, self.steps_between_checks) == 0
+        return self.is_spent and just_checked and not self.unused(offers, self.progress.stage)
+
+    def _awaited_turns(self) -> list[str]:
+        """A node that selection has yet to reach may have just validated, and so have no offer standing."""
+        return [] if self.is_small else self.unused(self.expected, self.progress.stage)
 
     def _for_step(self, work: Work, offers: Offers) -> RoundRequest:
         heard = {pending.node for pending in self.roster.waiting(work).values()}

@@ -5,6 +5,7 @@ model, evaluate. `_advance` looks only at the state, so the same code starts a s
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from sunfed.protocol.events import (
@@ -253,6 +254,8 @@ class Coordinator(Timed):
             self._due(offer_pool.wake_at_s)
             return
         offers = offer_pool.offers(self._now_s)
+        expected = {node: offer for node, offer in offer_pool.latest(self._now_s).items() if node not in offers}
+        course = replace(course, expected=expected)
         match course.before_round(offers):
             case Step(name, note, needs_statistics):
                 others = stored_statistics(course, course.roster.members) if needs_statistics else []
