@@ -58,6 +58,14 @@ def test_a_block_that_was_given_up_is_tried_again_once_the_node_is_back(world, m
     world.until(lambda: world.hub.progress.adopted.backbone.model != first.model, within_s=DAY_S)
 
 
+def test_a_later_block_does_not_begin_while_a_node_is_dark(world):
+    world.until(lambda: (trial := world.hub.progress.tuning) and trial.judged and world.hub.progress.lead is not None)
+    world.nodes["n1"].kill()
+    begun = len(steps(world, "tune"))
+    world.run(4 * WAIT_S)
+    assert begun == len(steps(world, "tune")) == 1 and not steps(world, "give up") and world.hub.progress.tuning
+
+
 def test_a_block_that_never_succeeds_is_tried_only_a_few_times(world, monkeypatch):
     monkeypatch.setattr(pretrained.PretrainedCourse, "_awaited_statistics", lambda it: awaited(it.progress))
     world.until(lambda: world.resting and not world.hub.progress.tuning, within_s=DAY_S)

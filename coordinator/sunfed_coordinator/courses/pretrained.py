@@ -101,27 +101,27 @@ class PretrainedCourse(StagedCourse):
             )
         if not self.progress.generation_is_adopted:
             return Step("rest")
-        # A block that is cut short is lost, so it waits for next week's bytes. The head trains meanwhile.
-        present = {node: offer for node, offer in offers.items() if self.teaches(node)}
-        able = self.able(present, "train")
-        if not able or (trial.given_up and not self._speak_for_all(able)):
-            return None
-        return Step("tune", needs_statistics=True) if self._has_bytes(trial, present) else None
+        # A block that is cut short is lost, so it waits for sun and for bytes. The head trains meanwhile.
+        return Step("tune", needs_statistics=True) if self._speak_for_all(self._able_to_tune(trial, offers)) else None
 
     def _speak_for_all(self, nodes: Collection[str]) -> bool:
         teachers = self.teachers()
         has_the_samples = self._weight(nodes) >= ENOUGH_SAMPLES * self._weight(teachers)
         return has_the_samples and self.classes(teachers) <= self.classes(nodes)
 
-    def _has_bytes(self, trial: TuningTrial, offers: Offers) -> bool:
+    def _able_to_tune(self, trial: TuningTrial, offers: Offers) -> Offers:
         precision = self.card.precision(True in self.trial.recipe.int8)
         step_bytes = 2 * tuning.SETTINGS[trial.setting].share * self.card.sizes[0].values * BITS[precision] / 8
-        return all(MARGIN * tuning.steps(trial) * step_bytes <= offer.bytes_for_steps for offer in offers.values())
+        block_bytes = MARGIN * tuning.steps(trial) * step_bytes
+        able = self.able(offers, "train")
+        return {
+            node: offer for node, offer in able.items() if self.teaches(node) and offer.bytes_for_steps >= block_bytes
+        }
 
     def _should_tune(self, offers: Offers) -> bool:
         progress, roster, teachers = self.progress, self.roster, self.teachers()
         counted = self._weight(teachers)
-        able = self.able({node: offers[node] for node in teachers if node in offers}, "train")
+        able = self._able_to_tune(TuningTrial(), offers)
         has_grown = counted >= 2 * progress.tuned_samples or len(teachers) > 1.2 * progress.tuned_sites > 0
         if not (able and has_grown and progress.generation_is_adopted):
             return False
@@ -134,7 +134,7 @@ class PretrainedCourse(StagedCourse):
         return self._speak_for_all(able) and all_heard and self._is_worth_a_trial(able)
 
     def _is_worth_a_trial(self, able: Offers) -> bool:
-        """Weigh the gain that may be expected against a first block and its new generation, in joules and bytes."""
+        """Weigh the gain that may be expected against a first block and its new generation, in joules."""
         adopted, settings = self.progress.adopted, self.trial.course
         by_class = scores.measure(self.roster, adopted).by_class if adopted else {}
         # No backbone helps with a class that the head has not been taught.
@@ -143,7 +143,7 @@ class PretrainedCourse(StagedCourse):
         passes_j = sum(offer.features.pass_j for offer in able.values() if offer.features)
         node_j = (tuning.TRIAL_STEPS * sum(offer.cost_j or 0.0 for offer in able.values()) + passes_j) / len(able)
         is_cheap = node_j * len(self.roster.members) <= 100 * gain * settings.point_wh * WH_J
-        return gain > 0 and gain >= settings.min_gain and is_cheap and self._has_bytes(TuningTrial(), able)
+        return gain > 0 and gain >= settings.min_gain and is_cheap
 
     def _owes_statistics(self, node: str, offer: Offer) -> bool:
         features = offer.features
