@@ -15,6 +15,7 @@ from sunfed_coordinator.aggregation.publishing import publish, read, write
 from sunfed_coordinator.state.progress import Aggregate, Aggregated, GlobalState
 
 MAX_FEATURE = 2 * 65504.0  # nodes keep features as float16
+REFIT_GROWTH = 1.2  # of the fleet's data in one step, after which the hidden layer starts again
 
 
 def run(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
@@ -68,6 +69,9 @@ def _solved(job: Aggregate, progress: GlobalState, total: lda.Pooled, tainted: b
     if tainted or not set(known) <= set(total.classes):
         forced = progress.forced or is_outdated
         old, known, progress = {}, [], progress.begin("head", trained=progress.backbone, forced=forced)
+    elif head_step.is_trained(old) and total.counts.sum() >= REFIT_GROWTH * np.sum(old.get(head.COUNTS, np.inf)):
+        # A layer that was fitted to the first sites never quite makes room for a large new one.
+        old, progress = {}, progress.begin("head")
     classes = known + sorted(set(total.classes) - set(known))
     # The hidden layer was trained on one standardisation, so that stays as long as the layer does.
     standard = {name: old[name] for name in (head.MEAN, head.SCALE)} if head_step.is_trained(old) else None
