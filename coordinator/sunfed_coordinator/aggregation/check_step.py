@@ -76,10 +76,11 @@ def _decide(job: Aggregate, progress: GlobalState, difference: Difference | None
     if progress.generation_is_new:
         # Once fine-tuning has paid, validation is often near its ceiling, and can no longer show what a block gains.
         trial, least_gain = progress.tuning, max(job.trial.course.least_gain, 1e-9)
-        has_paid = difference and trial and (trial.blocks or trial.has_gained)
-        needed = -error / 2 if has_paid else max(least_gain, error)
+        has_paid = difference and trial and (trial.blocks >= 2 or trial.has_gained)
+        # Until then any gain will do: a false one costs one more block, where a missed one costs all that would follow.
+        needed = -error / 2 if has_paid else least_gain
         if trial:
-            progress = progress.changed(tuning=trial.changed(gained=gain >= max(needed, least_gain)))
+            progress = progress.changed(tuning=trial.changed(gained=gain >= least_gain))
     if lost := set(adopted.weights.classes).intersection(job.classes).difference(candidate.weights.classes):
         return progress, f"the candidate was not adopted, since it lacks {some(sorted(lost))}"
     if gain < needed - 1e-12:
