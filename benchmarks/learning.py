@@ -72,10 +72,9 @@ def stages(options):
     if "train" in works:
         ends["Then fine-tuning"] = works.index("check", max(at for at, work in enumerate(works) if work == "train"))
     table({name: rounds[at] for name, at in ends.items()} | {"Then the head": end})
-    with (folder / "nodes.csv").open() as file:
-        most_mb = max(int(row["bytes_up"]) + int(row["bytes_down"]) for row in csv.DictReader(file)) / 1e6
+    node_mb = end["bytes"] / len(end["by_node"]) / 1e6
     print(
-        f"\n`{card.architecture}` at {card.image_px} px. No node moves over {most_mb:.0f} MB, and the process peaks at "
+        f"\n`{card.architecture}` at {card.image_px} px. A node moves {node_mb:.0f} MB on average, and the process peaks at "
         f"{(folder / 'peak_mb').read_text()} MB. The fleet shows {end['validation']:.1%} "
         f"({end['validation_low']:.1%} to {end['validation_high']:.1%})."
     )

@@ -28,7 +28,8 @@ def demo(*assignments):
 def test_the_demo_learns_every_digit_with_varied_plans_and_gives_one_model_on_either_transport(tmp_path):
     facts = emulate(load_scenario("demo"), tmp_path / "mqtt")
     assert facts["accuracy"] >= 0.9 and facts["days"] == 15 and facts["blackout_ratio"] == 0
-    assert len({name for node in facts["by_node"].values() for name in node["configurations"]}) >= 5
+    plans = {name for node in facts["by_node"].values() for name in node["configurations"] if "epoch" in name}
+    assert len(plans) >= 2 and all("of the data" in name for name in plans)  # its rounds are dear, so they are short
     assert all(node["sat_out"] for node in facts["by_node"].values())
     assert json.loads((tmp_path / "mqtt" / "summary.json").read_text()).keys() >= CONTRACT
     assert "work_scale" in (tmp_path / "mqtt" / "report.html").read_text(encoding="utf-8")

@@ -29,7 +29,7 @@ def test_nodes_with_folders_of_their_own_learn_each_others_classes(tmp_path):
     gate = tiny_models.write_images(tmp_path / "gate", train=60, test=0, classes=["red", "green"])
     river = tiny_models.write_images(tmp_path / "river", train=90, test=0, classes=["blue"], seed=1)
     task = {"name": "folder", "model": str(tiny_models.write_model(tmp_path / "model")), "image_px": 32}
-    fleet = {"nodes": 2, "data": [str(gate), str(river)]}
+    fleet = {"nodes": 2, "data": [str(gate), str(river)], "start_charge": 1}  # both work in the first round
     settings = {"task": task, "fleet": fleet, "rounds": 4, "compute.precision": "float32"}
     summary = api.emulate("solar-cifar10", tmp_path / "run", settings)
     with (tmp_path / "run" / "turns.csv").open() as file:
