@@ -74,8 +74,8 @@ def stages(options):
     table({name: rounds[at] for name, at in ends.items()} | {"Then the head": end})
     node_mb = end["bytes"] / len(end["by_node"]) / 1e6
     print(
-        f"\n`{card.architecture}` at {card.image_px} px. A node moves {node_mb:.0f} MB on average, and the process peaks at "
-        f"{(folder / 'peak_mb').read_text()} MB. The fleet shows {end['validation']:.1%} "
+        f"\n`{card.architecture}` at {card.image_px} px. A node moves {node_mb:.0f} MB on average, and the process "
+        f"peaks at {(folder / 'peak_mb').read_text()} MB. The fleet shows {end['validation']:.1%} "
         f"({end['validation_low']:.1%} to {end['validation_high']:.1%})."
     )
     images = sorted(Path(options.data, "test").glob("*/*"))[:: options.every]
