@@ -1,9 +1,10 @@
 """Images on sunlight: five nodes, 15 days, accuracy on the test images.
 
-    python benchmarks/learning.py stages|paper DIR [KEY=VALUE...] [--trace FILE] [--out FOLDER]
+    python benchmarks/learning.py small|resnet|default DIR [KEY=VALUE...] [--trace FILE] [--out FOLDER]
 
-DIR holds train/<class>/ and test/<class>/, and the keys go over the scenario `solar-cifar10`. `stages` gives what each
-stage gains and costs. `paper` sets the default method beside the energy paper's.
+DIR holds train/<class>/ and test/<class>/, and the keys go over the scenario `solar-cifar10`. `small` sets the default
+method beside the energy paper's on 500 images a class at 64 px. The others give what each stage gains and costs, with
+ResNet-18 and with the default model for `folder`.
 Runs that --out already holds are not done again.
 """
 
@@ -20,6 +21,7 @@ from pathlib import Path
 from sunfed.runtime.model import Model
 from sunfed_coordinator.saved_model import load_state
 
+SMALL = ["task.per_class=500", "task.image_px=64"]
 COSTS = {"cpu_s": ("CPU s", 1), "learning_energy_j": ("Emulated J", 1), "bytes": ("MB", 1e6)}
 
 
@@ -55,8 +57,8 @@ def table(rows):
 
 
 def beside_paper(options):
-    *_, paper = run(options, "energy-adaptive", "method=energy-adaptive")
-    _, rounds, ours = run(options, "sunfed")
+    *_, paper = run(options, "small-energy-adaptive", "method=energy-adaptive", *SMALL)
+    _, rounds, ours = run(options, "small-sunfed", *SMALL)
     passing = next(row for row in rounds if float(row["accuracy"] or 0) > paper["accuracy"])
     table(
         {"`energy-adaptive`, at the end": paper, "`sunfed`, when it passes that": passing, "`sunfed`, at the end": ours}
@@ -65,8 +67,8 @@ def beside_paper(options):
     print(f"\n`sunfed` passes `energy-adaptive` on {shares}.")
 
 
-def stages(options):
-    folder, rounds, end = run(options, "sunfed")
+def stages(options, *settings):
+    folder, rounds, end = run(options, options.which, *settings)
     card, works = load_state(folder).created.card, [row["work"] for row in rounds]
     ends = {"Closed form": next(at for at, work in enumerate(works) if work in ("train", "head")) - 1}
     if "train" in works:
@@ -78,6 +80,9 @@ def stages(options):
         f"peaks at {(folder / 'peak_mb').read_text()} MB. The fleet shows {end['validation']:.1%} "
         f"({end['validation_low']:.1%} to {end['validation_high']:.1%})."
     )
+    if options.tenth:
+        tenth = run(options, f"{options.which}-tenth", *settings, "task.per_class=500")[0]
+        print(f"With a tenth of the training images it peaks at {(tenth / 'peak_mb').read_text()} MB.")
     images = sorted(Path(options.data, "test").glob("*/*"))[:: options.every]
     for flags in ([], ["--int8"]) if options.export else ():
         sunfed("export", folder, "--out", folder / "exported.onnx", *flags)
@@ -90,14 +95,18 @@ def stages(options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("which", choices=["stages", "paper"])
+    parser.add_argument("which", choices=["small", "resnet", "default"])
     parser.add_argument("data", type=lambda path: Path(path).resolve())
     parser.add_argument("settings", nargs="*")
     parser.add_argument("--trace", default="synthetic")
     parser.add_argument("--out", type=Path, help="the default is a temporary folder")
     parser.add_argument("--export", action="store_true", help="also export the model, and score the files")
+    parser.add_argument("--tenth", action="store_true", help="also run on 5,000 images, to compare memory")
     parser.add_argument("--every", type=int, default=1, help="score them on one test image in so many")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         options.out = options.out or Path(scratch)
-        (stages if options.which == "stages" else beside_paper)(options)
+        if options.which == "small":
+            beside_paper(options)
+        else:
+            stages(options, *(["task.name=folder", "task.model="] if options.which == "default" else []))
