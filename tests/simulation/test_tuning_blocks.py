@@ -58,6 +58,16 @@ def test_a_block_that_was_given_up_is_tried_again_once_the_node_is_back(world, m
     world.until(lambda: world.hub.progress.adopted.backbone.model != first.model, within_s=DAY_S)
 
 
+def test_fine_tuning_waits_for_a_node_that_has_never_been_heard():
+    world = World("generations", nodes=3)
+    world.nodes["n2"].kill()
+    world.until(lambda: world.resting)
+    world.run(DAY_S)
+    assert not steps(world, "tune")
+    world.nodes["n2"].boot()
+    world.until(lambda: steps(world, "tune"), within_s=HOUR_S)
+
+
 def test_a_later_block_does_not_begin_while_a_node_is_dark(world):
     world.until(lambda: (trial := world.hub.progress.tuning) and trial.judged and world.hub.progress.lead is not None)
     world.nodes["n1"].kill()

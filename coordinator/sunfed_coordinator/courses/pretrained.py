@@ -130,8 +130,9 @@ class PretrainedCourse(StagedCourse):
         awaited = self._weight(
             [node for node in silent if roster.members[node].samples >= thresholds.MIN_UPLOAD_SAMPLES]
         )
-        all_heard = awaited <= (1 - ENOUGH_SAMPLES) * counted or self.stage_age_s >= LONGEST_WAIT_S
-        return self._speak_for_all(able) and all_heard and self._is_worth_a_trial(able)
+        all_heard = len(roster.members) >= self.trial.round.first_nodes and awaited <= (1 - ENOUGH_SAMPLES) * counted
+        is_due = all_heard or self.stage_age_s >= LONGEST_WAIT_S
+        return self._speak_for_all(able) and is_due and self._is_worth_a_trial(able)
 
     def _is_worth_a_trial(self, able: Offers) -> bool:
         """Weigh the gain that may be expected against a first block and its new generation, in joules."""
