@@ -16,6 +16,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from learning import sunfed
 
 from sunfed.runtime.model import Model
+from sunfed_coordinator.report.accuracy import Figure
 from support import field_fleets
 
 LOOKS = {
@@ -48,7 +49,7 @@ def measure(folder, name, power):
         images = sorted((folder / f"{site} test").glob("*/*/*"))
         guesses = zip(model.predict(*images), images, strict=True)
         accuracies.append(np.mean([guess.label == image.parent.name for guess, image in guesses]))
-    shown = field_fleets.read(run, {}).scores.overall
+    shown = Figure(*field_fleets.read(run, {}).scores.overall).words()
     print(f"| {name} | {' | '.join(f'{it:.1%}' for it in (*accuracies, np.mean(accuracies)))} | {shown} |", flush=True)
 
 

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from sunfed.storage.blobs import Blobs
+from sunfed.strategies.adaptive import rms, typical_size
 from sunfed.strategies.base import Strategy
 from sunfed.strategies.table import strategy_for
 from sunfed.tensors import head
@@ -52,7 +53,7 @@ def run(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
 def grow(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
     """Give a whole model a row for each new class."""
     model = fedavg.with_classes(read(blobs, progress.trained.exact), job.classes)
-    version = publish(blobs, model, progress.trained, "int8" if True in job.trial.recipe.int8 else "exact")
+    version = publish(blobs, model, progress.trained, job.card.precision(True in job.trial.recipe.int8))
     progress = progress.changed(trained=version, lead=None, stale=0)
     if progress.optimiser:
         memory = fedavg.with_rows(read(blobs, progress.optimiser), len(model[head.BIAS]))
@@ -67,13 +68,9 @@ def _stand_in(last: LastUpdate, model: Tensors, strategy: Strategy, blobs: Blobs
         base = fedavg.with_rows(base, len(model[head.BIAS]))
     for name, values, where in fedavg.changes_in(read(blobs, last.blob), model, strategy):
         if values.dtype.kind == "f" and values.size and not is_statistic(name):
-            reach = PULL_DISTANCE * max(_rms(base[name]), 0.1 if values.ndim < 2 else 1e-3)
-            changes.append(Change(name, values + _rms(values) / reach * (base[name] - model[name])[where], where))
+            reach = PULL_DISTANCE * typical_size(base[name])
+            changes.append(Change(name, values + rms(values) / reach * (base[name] - model[name])[where], where))
     return changes
-
-
-def _rms(values: np.ndarray) -> float:
-    return math.sqrt(float(np.vdot(values, values)) / values.size)
 
 
 def _remembered(job: Aggregate, progress: GlobalState, refused: dict[str, str]) -> dict[str, LastUpdate]:

@@ -1,4 +1,4 @@
-"""The staged course for a pretrained backbone: statistics, then a trained head, then perhaps fine-tuning.
+"""The staged course for a pretrained backbone: statistics, then perhaps fine-tuning, then a trained head.
 
 Fine-tuning makes a new generation of the backbone, which needs statistics and a head of its own. The old generation
 serves until the new one wins on validation data.
@@ -43,7 +43,7 @@ class PretrainedCourse(StagedCourse):
         progress = self.progress
         if progress.stage == "train":
             return super().request(offers)
-        owing = {node: offer for node, offer in offers.items() if self._owes_statistics(node, offer)}
+        owing = self._owing(offers)
         if self.able(owing, "statistics"):
             return RoundRequest("statistics", owing)
         if awaited := self._awaited_statistics():
@@ -65,9 +65,8 @@ class PretrainedCourse(StagedCourse):
             note = f"the new backbone was given up: no statistics came from {listed(awaited)}"
             is_hopeless = self.stage_age_s >= LONGEST_WAIT_S or self.roster.retired.issuperset(awaited)
             return Step("give up", note) if is_hopeless else None
-        owing = {node: offer for node, offer in offers.items() if self._owes_statistics(node, offer)}
         is_unsettled = progress.candidate or progress.due or not (progress.adopted and progress.head)
-        if is_unsettled or self.able(owing, "statistics"):
+        if is_unsettled or self.able(self._owing(offers), "statistics"):
             return None
         if (trial := progress.tuning) and (step := self._next_block(trial, offers)):
             return step
@@ -121,9 +120,8 @@ class PretrainedCourse(StagedCourse):
     def _should_tune(self, offers: Offers) -> bool:
         progress, roster, teachers = self.progress, self.roster, self.teachers()
         counted = self._weight(teachers)
-        able = self._able_to_tune(TuningTrial(), offers)
         has_grown = counted >= 2 * progress.tuned_samples or len(teachers) > 1.2 * progress.tuned_sites > 0
-        if not (able and has_grown and progress.generation_is_adopted):
+        if not (has_grown and progress.generation_is_adopted and (able := self._able_to_tune(TuningTrial(), offers))):
             return False
         # The first nodes to wake must not spend the fleet's fine-tuning on their own sites.
         silent = [node for node in roster.members.keys() - roster.retired if not roster.holdings[node].statistics]
@@ -137,14 +135,18 @@ class PretrainedCourse(StagedCourse):
     def _is_worth_a_trial(self, able: Offers) -> bool:
         """Weigh the gain that may be expected against a first block and its new generation, in joules."""
         adopted, settings = self.progress.adopted, self.trial.course
-        by_class = scores.measure(self.roster, adopted).by_class if adopted else {}
+        by_class = scores.measure(self.roster, adopted, by_site=False).by_class if adopted else {}
         # No backbone helps with a class that the head has not been taught.
-        recalls = [it.value for name, it in by_class.items() if it.value is not None and name in self.classes(able)]
+        taught = self.classes(able)
+        recalls = [it.value for name, it in by_class.items() if it.value is not None and name in taught]
         gain = TUNING_GAIN * (1 - fmean(recalls)) if recalls else 0.0
         passes_j = sum(offer.features.pass_j for offer in able.values() if offer.features)
         node_j = (tuning.TRIAL_STEPS * sum(offer.cost_j or 0.0 for offer in able.values()) + passes_j) / len(able)
         is_cheap = node_j * len(self.roster.members) <= 100 * gain * settings.point_wh * WH_J
         return gain > 0 and gain >= settings.min_gain and is_cheap
+
+    def _owing(self, offers: Offers) -> Offers:
+        return {node: offer for node, offer in offers.items() if self._owes_statistics(node, offer)}
 
     def _owes_statistics(self, node: str, offer: Offer) -> bool:
         features = offer.features

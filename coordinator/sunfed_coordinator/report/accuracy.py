@@ -111,9 +111,8 @@ def _from_counts(roster: Roster, adopted: ModelRecord, expected: Collection[str]
         unmeasured_sites=tuple(sorted({*validation.unmeasured_sites, *unheard}.intersection(expected))),
         unlearnt_classes=tuple(validation.unlearnt_classes),
     )
-    if any(counts[scores.TEST] for row in roster.counts.values() for counts in row.by_class.values()):
-        test = scores.measure(roster, adopted, scores.TEST, by_site=False)
-        return found._replace(source="nodes", test=Figure(*test.overall))
+    if test := scores.measure_test(roster, adopted):
+        return found._replace(source="nodes", test=Figure(*test))
     return found
 
 

@@ -27,11 +27,6 @@ class Estimate(NamedTuple):
     high: float
     samples: float  # independent ones
 
-    def __str__(self) -> str:
-        if self.value is None:
-            return "not measured" if not self.samples else f"too little is measured ({self.low:.0%} to {self.high:.0%})"
-        return f"{self.value:.1%} ({self.low:.1%} to {self.high:.1%}, from {self.samples:,.0f} independent samples)"
-
 
 class Scores(NamedTuple):
     overall: Estimate
@@ -99,16 +94,23 @@ def measure(roster: Roster, model: ModelRecord, split: int = VALIDATION, by_site
     )
 
 
+def measure_test(roster: Roster, model: ModelRecord) -> Estimate | None:
+    """None if no node has counted test samples."""
+    if not any(counts[TEST] for row in roster.counts.values() for counts in row.by_class.values()):
+        return None
+    return measure(roster, model, TEST, by_site=False).overall
+
+
 def as_score(roster: Roster, model: ModelRecord) -> Score | None:
     """None until a node has measured something."""
-    scores = measure(roster, model, by_site=False)
     if not any(counts.by_class for counts in roster.counts.values()):
         return None
+    scores = measure(roster, model, by_site=False)
     value, low, high, samples = scores.overall
-    tested = any(counts[TEST] for row in roster.counts.values() for counts in row.by_class.values())
+    test = measure_test(roster, model)
     return Score(
         validation=value,
-        test=measure(roster, model, TEST, by_site=False).overall.value if tested else None,
+        test=test.value if test else None,
         by_class={name: it.value for name, it in scores.by_class.items() if it.value is not None},
         interval=(low, high),
         samples=samples,

@@ -32,5 +32,13 @@ class FedAdam(FedAvgM):
         return change, state | {"steps": np.asarray(steps)}
 
     def step_size(self, weights: np.ndarray) -> float:
-        size = math.sqrt(float(np.vdot(weights, weights)) / weights.size)
-        return RELATIVE_STEP * min(max(size, SMALLEST_BIAS if weights.ndim < 2 else 1e-3), LARGEST_WEIGHT)
+        return RELATIVE_STEP * min(typical_size(weights), LARGEST_WEIGHT)
+
+
+def rms(values: np.ndarray) -> float:
+    return math.sqrt(float(np.vdot(values, values)) / values.size)
+
+
+def typical_size(weights: np.ndarray) -> float:
+    """The size that a change to this tensor is measured against."""
+    return max(rms(weights), SMALLEST_BIAS if weights.ndim < 2 else 1e-3)

@@ -5,6 +5,7 @@ import pytest
 from pytest import approx
 
 from sunfed.records import Blob
+from sunfed_coordinator.report.accuracy import Figure
 from sunfed_coordinator.state import scores, site_faults
 from sunfed_coordinator.state.fleet import SiteCounts
 from sunfed_coordinator.state.progress import ModelRecord
@@ -66,7 +67,7 @@ def test_no_figure_is_given_when_most_classes_are_unmeasured():
         roster_of(n=(300, {"empty": (6, 6), "fox": None, "deer": None})), model(["empty", "fox", "deer"])
     )
     assert found.overall.value is None and found.unmeasured_classes == ["deer", "fox"]
-    assert str(found.overall) == "too little is measured (20% to 100%)"
+    assert Figure(*found.overall).words() == "too little is measured (20% to 100%)"
 
 
 def test_what_an_earlier_model_scored_guides_the_figure_but_is_no_evidence():
