@@ -9,7 +9,7 @@ def broker_advice(broker_folder: Path, reloaded: bool) -> str:
     if reloaded:
         return "The broker on this machine was told to reload, which cuts the node off."
     return (
-        "No running broker was found here. One that is running lets the node in until you:\n"
+        "No running broker was found here. One that is running lets the node connect, to no effect, until you:\n"
         f"  1. copy {broker_folder / RULES_FILE} and {broker_folder / REVOKED_FILE} to its folder, if elsewhere\n"
         "  2. run `sudo systemctl reload sunfed-broker` on its host, or send Mosquitto SIGHUP"
     )

@@ -16,6 +16,7 @@ from sunfed.service import run_lock
 from sunfed.service.loop import Service
 from sunfed.units import DAY_S
 from sunfed_coordinator import orders
+from sunfed_coordinator.enrolment import enrolled
 from sunfed_coordinator.report.server import serving
 from sunfed_coordinator.rounds.machine import Coordinator
 from sunfed_coordinator.rounds.telemetry import TelemetryReceiver
@@ -110,6 +111,8 @@ def serve(config: Path) -> None:
     service.run_job = partial(run_job, service.blobs, service.worker.run)
     _check_subject(service, settings)
     coordinator = Coordinator(settings, service.saved(), selector)
+    denied = set(enrolled.read(config.parent, enrolled.DENIED_NAME))
+    service.shuts_out = lambda node: node in denied or coordinator.ignores(node)
     if settings.task.data and (fault := folder_fault(settings.task.data)):
         if not coordinator.state.round:
             raise InputError(f"{config}: task.data: {fault}.")

@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 
-from sunfed.errors import InputError
+from sunfed.errors import InputError, PeerError
 from sunfed.records import digest_of
 from sunfed.storage.blobs import write_atomically
 
@@ -61,6 +61,30 @@ def read_pem(path: Path) -> bytes:
 
 def subject(name: str) -> x509.Name:
     return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
+
+
+def names_in(certificate: x509.Certificate) -> list[str | bytes]:
+    return [part.value for part in certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)]
+
+
+def is_issued_by(certificate: x509.Certificate, authority: x509.Certificate) -> bool:
+    try:
+        certificate.verify_directly_issued_by(authority)
+    except (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm):
+        return False
+    return True
+
+
+def check_node(der: bytes, authority: x509.Certificate, node: str) -> None:
+    """Refuse a certificate that is not this node's. No node can have the broker's name, or the coordinator's."""
+    try:
+        certificate = x509.load_der_x509_certificate(der)
+    except (ValueError, x509.InvalidVersion) as error:
+        raise PeerError("its certificate cannot be read") from error
+    if not is_issued_by(certificate, authority):
+        raise PeerError("its certificate is not from this fleet's authority")
+    if (names := names_in(certificate)) != [node]:
+        raise PeerError(f"its certificate is for {names!r:.100}")
 
 
 def fingerprint(key: CertificatePublicKeyTypes) -> str:

@@ -83,7 +83,7 @@ def _file_system(folder: Path, root: Path) -> str:
 
 def check_certificates(name: str, broker: BrokerSettings) -> Check:
     if not (tls := broker.tls):
-        return Check("certificates", True, "none, which is allowed on loopback only")
+        return Check("certificates", True, "none, so messages are unsealed, which is allowed on loopback only")
     try:
         certificate = check_identity(name, Path(tls.ca_file), Path(tls.cert_file), Path(tls.key_file))
     except InputError as error:

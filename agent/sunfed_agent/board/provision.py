@@ -6,7 +6,6 @@ import tempfile
 from pathlib import Path
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes
 
 from sunfed import keys
@@ -24,14 +23,11 @@ REQUEST_FILE, SERIAL_FILE = "node.csr", "board-serial"
 def check_identity(name: str, ca_file: Path, cert_file: Path, key_file: Path) -> x509.Certificate:
     """Return the certificate, if the three files and the name belong together."""
     certificate = keys.read_certificate(cert_file)
-    try:
-        certificate.verify_directly_issued_by(keys.read_certificate(ca_file))
-    except (ValueError, TypeError, InvalidSignature) as error:
-        raise InputError(f"{cert_file} was not issued by {ca_file}. Take both from one enrolled folder.") from error
+    if not keys.is_issued_by(certificate, keys.read_certificate(ca_file)):
+        raise InputError(f"{cert_file} was not issued by {ca_file}. Take both from one enrolled folder.")
     if keys.fingerprint(certificate.public_key()) != keys.fingerprint(keys.read_key(key_file).public_key()):
         raise InputError(f"{cert_file} is not for the key {key_file}. Bring the folder enrolled for this board.")
-    names = [part.value for part in certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)]
-    if names != [name]:
+    if (names := keys.names_in(certificate)) != [name]:
         # The broker would drop every message without a word.
         raise InputError(f"{cert_file} is for {names!r}, but name = {name!r}. Set the name that was enrolled.")
     return certificate

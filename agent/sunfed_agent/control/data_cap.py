@@ -1,6 +1,7 @@
 """The second budget: bytes. It holds over any 31 days, so it needs no calendar and fits every billing cycle."""
 
 from sunfed.protocol.events import Action, Mute, Save
+from sunfed.protocol.frames import ENVELOPE_BYTES
 from sunfed.records import Record
 from sunfed.units import DAY_S
 
@@ -11,7 +12,7 @@ PACKET_FACTOR = 1.06
 CONNECTION_BYTES = 8000  # handshakes, with a certificate each way
 KEEP_ALIVE_BYTES = 12_000_000  # a ping and its answer each minute
 REPORT_S = 900.0
-REPORT_BYTES = 800  # a status report with its rows, and the answer
+REPORT_BYTES = 800 + 2 * ENVELOPE_BYTES  # a status report with its rows, and the answer
 # Learning leaves this much for offers and reports, so that a node is still heard when it can no longer work.
 UPKEEP_BYTES = 6_000_000
 LAST_BYTES = 300_000  # for what still arrives after the node has fallen silent
@@ -74,4 +75,4 @@ class DataCap:
 
 
 def wire_bytes(size_bytes: int) -> int:
-    return round(size_bytes * PACKET_FACTOR) + MESSAGE_BYTES
+    return round((size_bytes + ENVELOPE_BYTES) * PACKET_FACTOR) + MESSAGE_BYTES

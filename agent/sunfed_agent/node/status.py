@@ -32,5 +32,7 @@ def overview(store: Store | None, folder: Path, name: str) -> Overview:
         view.problems.append("The agent is not running. See `systemctl status sunfed-agent`")
     elif cursor.unanswered:
         view.problems.append("The coordinator does not answer. `sunfed doctor` checks the way to the broker")
+    if store:
+        view.note_sealing(store)
     view.judge_nodes()
     return view

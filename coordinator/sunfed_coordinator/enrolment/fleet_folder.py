@@ -147,6 +147,7 @@ class Fleet:
     def _save(self, roll: Roll) -> None:
         roll.write(self._roll)
         enrolled.write(self.folder, (name for name, member in roll.nodes.items() if not member.revoked))
+        enrolled.write(self.folder, roll.revoked(), enrolled.DENIED_NAME)
 
     def _node_settings(self, name: str, roll: Roll) -> Table:
         shared = {key: value for key, value in read_toml(self.config).items() if key in ("method", "seed", "task")}

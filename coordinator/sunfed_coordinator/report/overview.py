@@ -66,6 +66,7 @@ def _of_coordinator(fleet: StoredFleet) -> Overview:
     view.facts = health.model_dump() | {"mode": mode, "page": health.page if running else ""}
     view.facts["inference_j"] = sum(report.sums.inference_j for report in reports.values())
     _add_health(view, health, mode, timeline.now_s - seen_s)
+    view.note_sealing(fleet.store)
     statuses = {name: it.status for name, it in reports.items() if it.status and name not in fleet.dismissed}
     if others := [f"{name} ({it.release})" for name, it in statuses.items() if it.release != health.release]:
         view.notes.append(f"On another release than {health.release}: {some(others)}")

@@ -84,7 +84,7 @@ class Host:
 
     def receive(self, peer: str, payload: bytes, now_s: float, message: Message | None = None) -> None:
         """`message` spares decoding, where the payload has never left this process."""
-        self._count(payload, now_s)
+        self.count(payload, now_s)
         try:
             message = message or messages.decode(payload)
         except messages.UnknownKind as error:
@@ -102,6 +102,17 @@ class Host:
         else:
             self.handle(Received(peer, message), now_s)
 
+    def count(self, payload: bytes, now_s: float) -> None:
+        """Book what crosses the link to the allowance."""
+        if actions := self.machine.carried(len(payload), now_s):
+            self._perform(actions, now_s)
+
+    def may_send(self, payload: bytes, now_s: float) -> bool:
+        """Book it, and say whether the allowance lets it leave."""
+        if now_s >= self._muted_until_s:
+            self.count(payload, now_s)
+        return now_s >= self._muted_until_s
+
     def _serve(self, peer: str, want: Want, now_s: float) -> None:
         if not self.machine.serves(want.digest):
             return self._send(peer, Gone(digest=want.digest), now_s) if self.name == COORDINATOR else None
@@ -116,16 +127,8 @@ class Host:
             self.handle(Damaged(self.name, want.digest), now_s)
 
     def _send(self, peer: str, message: Message, now_s: float) -> None:
-        if now_s < self._muted_until_s:
-            return
-        payload = messages.encode(message)
-        self._count(payload, now_s)
-        if now_s >= self._muted_until_s:
+        if self.may_send(payload := messages.encode(message), now_s):
             self._ports.send(peer, message, payload)
-
-    def _count(self, payload: bytes, now_s: float) -> None:
-        if actions := self.machine.carried(len(payload), now_s):
-            self._perform(actions, now_s)
 
     def _perform(self, actions: Iterable[Action | Fetched | Damaged], now_s: float) -> None:
         ports, queue = self._ports, deque(actions)

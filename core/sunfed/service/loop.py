@@ -19,13 +19,18 @@ from sunfed.config.task import Shard, WorkerConfig
 from sunfed.errors import Restart
 from sunfed.ipc.worker import Worker
 from sunfed.protocol.events import Connected, Done, Event, Machine, Run
+from sunfed.protocol.frames import Frame, type_of
 from sunfed.protocol.jobs import Failed
 from sunfed.protocol.messages import COORDINATOR, Message, Want
 from sunfed.protocol.transfer import TOTAL_WINDOW
 from sunfed.records import Record
+from sunfed.sealing.channel import Channel, Mail, Unsealed
+from sunfed.sealing.handshake import Identity
+from sunfed.sealing.node_end import NodeEnd
 from sunfed.service.host import Host, Ports
 from sunfed.service.mqtt import BrokerSettings, Link
 from sunfed.service.receive_queue import ReceiveQueue
+from sunfed.service.sealing_notes import SealingNotes
 from sunfed.service.suspend import SuspendTask
 from sunfed.service.systemd import Notifier
 from sunfed.storage import state_dir
@@ -41,8 +46,23 @@ PASS_BYTES, DRAIN_S = 1 << 20, 0.01
 Step = Callable[[Host, float], object]
 
 
+def _channel(name: str, broker: BrokerSettings) -> Channel:
+    """Only this end's own settings choose, so nothing that arrives can turn sealing off."""
+    if not (tls := broker.tls):
+        return Unsealed()
+    identity = Identity(broker.fleet, tls.ca_file, tls.cert_file, tls.key_file)
+    if name != COORDINATOR:
+        return NodeEnd(name, identity)
+    from sunfed.sealing.coordinator_end import CoordinatorEnd  # an agent has no room for what this imports
+
+    return CoordinatorEnd(identity)
+
+
 class Service:
-    """Owns one state folder. `run_job` may be replaced, to run some jobs without the worker."""
+    """Owns one state folder.
+
+    `run_job` may be replaced, to run some jobs without the worker, and `shuts_out` to cut peers off in both directions.
+    """
 
     def __init__(
         self, name: str, folder: Path, broker: BrokerSettings, worker_config: WorkerConfig, shard: Shard | None
@@ -54,12 +74,14 @@ class Service:
         self.worker = Worker(worker_config, shard, self.blobs.folder)
         self.run_job: Callable[[Record], Record] = self.worker.run
         self.sleep: Callable[[float], object] = lambda _duration_s: None
+        self.shuts_out: Callable[[str], bool] = lambda _peer: False
         self._steps: queue.SimpleQueue[Step | None] = queue.SimpleQueue()
         self._receive_queue = ReceiveQueue()
         self._link = Link(broker, name, self._on_message, partial(self._steps.put, self._connected))
+        self._channel, self._notes = _channel(name, broker), SealingNotes(self.store, is_on=bool(broker.tls))
         self._notifier = Notifier()
-        self._outbox: list[tuple[str, bytes]] = []
-        self._parked: deque[tuple[str, bytes]] = deque(maxlen=TOTAL_WINDOW)  # requests for what there is no room for
+        self._outbox: list[Mail] = []
+        self._parked: deque[Mail] = deque(maxlen=TOTAL_WINDOW)  # requests for what there is no room for
         self._outbox_bytes = self.received_bytes = self.sent_bytes = 0
         self._job: Record | None = None  # to start after the commit
         self._suspending: SuspendTask | None = None  # likewise, and after the job, which it must wait for
@@ -98,12 +120,12 @@ class Service:
             serving = True
             while serving:
                 self._attend(host)
-                self._release()
+                self._release(host)
                 if serving := running():
                     self._tidy(machine)
                     serving = self._take_in(host)
             self._notifier.stopping()
-            self._release()
+            self._release(host)
             if self.disk.durable:
                 self.disk.renew_backup(machine.blobs_in_use())
 
@@ -131,7 +153,7 @@ class Service:
         if host.wake_at_s() <= now_s:
             host.tick(now_s)
 
-    def _release(self) -> None:
+    def _release(self, host: Host) -> None:
         was_durable = self.disk.durable
         self.disk.commit()
         outbox, self._outbox = self._outbox, []
@@ -140,9 +162,10 @@ class Service:
         elif not self.disk.fault:
             outbox += self._parked
             self._parked.clear()
-        for peer, payload in outbox:
-            self._link.send(peer, payload)
-            self.sent_bytes += len(payload)
+        now_s = self.clock.now_s()
+        for peer, frame in self._channel.seal([mail for mail in outbox if not self.shuts_out(mail[0])], now_s):
+            if type_of(frame) is not Frame.REQUEST or host.may_send(frame, now_s):  # messages are booked already
+                self._transmit(peer, frame)
         self._draining |= self._outbox_bytes >= PASS_BYTES
         self._outbox_bytes = 0
         if self._job:
@@ -180,11 +203,25 @@ class Service:
         for _ in range(0 if self._draining else PASS_MESSAGES):
             if self._outbox_bytes >= PASS_BYTES or not (mail := self._receive_queue.take(self.clock.now_s())):
                 break
+            self._receive(host, *mail, self.clock.now_s())
+        return True
+
+    def _receive(self, host: Host, peer: str, frame: bytes, now_s: float) -> None:
+        if self.shuts_out(peer):
+            return
+        opened = self._channel.open(peer, frame, now_s)
+        if opened.payload is not None:
             if self._awaiting:
                 logger.info("The coordinator answers")
                 self._awaiting = False
-            host.receive(*mail, self.clock.now_s())
-        return True
+            self._notes.note_sealed(peer)
+            return host.receive(peer, opened.payload, now_s)
+        host.count(frame, now_s)  # the modem has carried it, whoever sent it
+        if opened.unsealed:
+            self._notes.note_unsealed(peer, frame, now_s)
+        for reply in opened.replies:
+            if host.may_send(reply, now_s):
+                self._transmit(peer, reply)
 
     # Jobs
 
@@ -224,6 +261,10 @@ class Service:
         else:
             self._outbox.append((peer, payload))
             self._outbox_bytes += len(payload)
+
+    def _transmit(self, peer: str, frame: bytes) -> None:
+        self._link.send(peer, frame)
+        self.sent_bytes += len(frame)
 
     def _durable(self) -> bool:
         """The commit is yet to come, and `_release` makes up for it if this was too hopeful."""

@@ -6,7 +6,7 @@ import threading
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
-from sunfed.protocol.messages import MAX_MESSAGE_BYTES
+from sunfed.protocol.frames import MAX_FRAME_BYTES
 
 logger = logging.getLogger(__name__)
 
@@ -34,8 +34,8 @@ class ReceiveQueue:
 
     def put(self, peer: str, payload: bytes) -> bool:
         """Return whether it is the only message waiting from this peer."""
-        if len(payload) > MAX_MESSAGE_BYTES:
-            logger.warning("%s sent %d bytes at once, and the limit is %d", peer, len(payload), MAX_MESSAGE_BYTES)
+        if len(payload) > MAX_FRAME_BYTES:
+            logger.warning("%s sent %d bytes at once, and the limit is %d", peer, len(payload), MAX_FRAME_BYTES)
             return False
         with self._lock:
             pile = self._piles.get(peer) or _Pile()

@@ -11,6 +11,7 @@ from sunfed.formatting import some
 from sunfed.protocol import codes
 from sunfed.protocol.history import Turn
 from sunfed.protocol.messages import Status
+from sunfed.service.sealing_notes import Sealing
 from sunfed.storage.store import Store
 from sunfed.units import DAY_S, HOUR_S, WH_J
 
@@ -180,6 +181,11 @@ class Overview:
             self.notes.append(f"Would not stay awake through {formatting.span(NIGHT_S)} of dark: {some(short)}")
         if holding := [f"{node.name} ({', '.join(node.held_back)})" for node in heard if node.held_back]:
             self.notes.append(f"Classes held back until they have more new samples: {some(holding)}")
+
+    def note_sealing(self, store: Store) -> None:
+        sealing, now_s = Sealing.of(store), self.timeline.now_s
+        self.facts |= {"sealed": sealing.is_on, "unverified_senders": sorted(sealing.recent(now_s))}
+        self.notes += sealing.notes(now_s)
 
     def as_data(self) -> dict[str, Any]:
         head = {"version": VERSION, "role": self.role, "time": self.timeline.stamp(self.timeline.now_s)}

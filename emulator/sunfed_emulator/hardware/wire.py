@@ -5,10 +5,11 @@ from functools import lru_cache
 from statistics import NormalDist
 
 from sunfed.config.radio import KEEP_ALIVE_S, SIGNAL_BITS, Radio
+from sunfed.protocol.frames import ENVELOPE_BYTES
 from sunfed.protocol.messages import Invitation, Message, Offer, Terms, Update
 from sunfed.records import seed_for
 
-OVERHEAD_BYTES = 80  # for each message: MQTT's header and topic, and one TCP/IP header
+OVERHEAD_BYTES = 80 + ENVELOPE_BYTES  # for each message: MQTT's header and topic, one TCP/IP header, and its seal
 SEEDS = 1 << 48
 
 

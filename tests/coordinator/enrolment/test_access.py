@@ -15,6 +15,7 @@ from pathlib import Path
 import paho.mqtt.client as mqtt
 import pytest
 
+from sunfed.protocol.frames import MAX_FRAME_BYTES
 from sunfed.protocol.messages import COORDINATOR, MAX_MESSAGE_BYTES
 from sunfed_coordinator.enrolment.fleet_folder import Fleet
 
@@ -54,7 +55,7 @@ class Plain:
 
 def test_both_ends_exchange_the_largest_message(broker, address, dial):
     coordinator, north = dial(address(), COORDINATOR).connected(), dial(address("north"), "north").connected()
-    largest = os.urandom(MAX_MESSAGE_BYTES)
+    largest = os.urandom(MAX_FRAME_BYTES)
     north.send(COORDINATOR, largest)
     assert coordinator.next() == ("north", largest)
     coordinator.send("north", largest)
@@ -124,7 +125,7 @@ def test_a_broker_elsewhere_needs_only_its_folder(fleet, start_broker, address, 
     assert Plain(address("north"), resources).outcome == "admitted"
 
     status, said = sunfed("revoke", "north", "--fleet", fleet.folder)
-    assert status == 0 and "lets the node in until" in said
+    assert status == 0 and "lets the node connect, to no effect, until" in said
     for name in ("topics.acl", "revoked.crl"):
         assert str(fleet.broker / name) in said
         shutil.copy(fleet.broker / name, remote)

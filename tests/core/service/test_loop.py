@@ -10,10 +10,11 @@ import pytest
 from sunfed.config.task import TaskSettings, WorkerConfig
 from sunfed.errors import Restart
 from sunfed.protocol import messages
-from sunfed.protocol.events import Connected, Done, Received, Run, Save, Send, Suspend
+from sunfed.protocol.events import Connected, Done, Mute, Received, Run, Save, Send, Suspend, Tick
+from sunfed.protocol.frames import Frame, type_of
 from sunfed.protocol.history import Slept
 from sunfed.protocol.jobs import DataSummary, ScanData
-from sunfed.protocol.messages import Hello, Receipt
+from sunfed.protocol.messages import COORDINATOR, Hello, Receipt
 from sunfed.service import loop, suspend
 from sunfed.service.mqtt import BrokerSettings
 from sunfed.storage.store import Store
@@ -38,7 +39,9 @@ def node(tmp_path, monkeypatch):
     monkeypatch.setattr(loop.signal, "signal", lambda *_: None)
     monkeypatch.setattr(loop.Link, "start", lambda _: None)
     monkeypatch.setattr(loop, "LONGEST_WAIT_S", 0.01)
-    return loop.Service("node", tmp_path, BrokerSettings(), WorkerConfig(task=TaskSettings(), folder="work"), None)
+    service = loop.Service("node", tmp_path, BrokerSettings(), WorkerConfig(task=TaskSettings(), folder="work"), None)
+    service.disk.commit()  # its note that it has no keys
+    return service
 
 
 def promise(event):
@@ -103,3 +106,18 @@ def test_a_node_starts_afresh_when_the_network_sets_its_clock_but_not_during_a_j
     assert Done in events
     with closing(Store(tmp_path)) as store:
         assert store.load("@clock")["mark"]["now_s"] >= start_s + 5 * 3600 - 1
+
+
+@pytest.mark.parametrize("muted", [False, True])
+def test_a_node_with_keys_books_its_handshakes_and_obeys_nothing_unsealed(node, address, tmp_path, muted):
+    config = WorkerConfig(task=TaskSettings(), folder="work")
+    node = loop.Service("north", tmp_path / "north", address("north"), config, None)
+    sent, booked, events, passes = [], [], [], iter([True, False])
+    script = Script(events.append)
+    script.carried = lambda size_bytes, _now_s: booked.append(size_bytes) or [Mute(math.inf)] * muted
+    node._link.send = lambda _peer, frame: sent.append(type_of(frame))
+    for data in (messages.encode(Hello()), Frame.RESET.pack()):
+        node._on_message(COORDINATOR, data)
+    node.run(script, print, passes.__next__)
+    assert events == [Tick()]
+    assert (sent, booked) == (([], [13, 2]) if muted else ([Frame.REQUEST], [13, 2, 10]))

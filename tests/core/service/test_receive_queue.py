@@ -1,6 +1,7 @@
 import random
 from collections import Counter
 
+from sunfed.protocol.frames import MAX_FRAME_BYTES
 from sunfed.protocol.messages import MAX_MESSAGE_BYTES
 from sunfed.service import receive_queue
 from sunfed.service.receive_queue import BURST, RATE_PER_S, ReceiveQueue
@@ -37,7 +38,7 @@ def test_messages_keep_their_order_and_none_is_lost_within_the_limits():
 def test_what_waits_is_bounded_for_each_peer_and_for_all(monkeypatch):
     monkeypatch.setattr(receive_queue, "TOTAL_BYTES", 3 << 20)
     box = ReceiveQueue()
-    assert not box.put("huge", bytes(MAX_MESSAGE_BYTES + 1))
+    assert not box.put("huge", bytes(MAX_FRAME_BYTES + 1))
     for peer in "abcde":
         for index in range(10):
             box.put(peer, bytes([index]) * MAX_MESSAGE_BYTES)
