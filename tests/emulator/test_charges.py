@@ -55,7 +55,7 @@ def test_upkeep_is_part_of_the_idle_load_and_apart_from_learning(tmp_path):
     assert facts["awake_ratio"] == 1
     assert (facts["learning_energy_j"], facts["bytes_up"], facts["bytes_down"]) == (0, 0, 0)
     assert facts["upkeep_energy_j"] == pytest.approx(5.18 * 3600, rel=0.01)
-    assert facts["upkeep_bytes"] == round(12e6 / 31 + 96 * 800 + 8000)
+    assert facts["upkeep_bytes"] == round(12e6 / 31 + 96 * (800 + 2 * 22) + 8000)
     added, measured = (
         build_devices(load_scenario("energy-year", [f"link.upkeep={it}"]))[0] for it in ("true", "false")
     )

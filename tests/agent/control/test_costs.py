@@ -83,6 +83,6 @@ def test_bursts_and_keep_alives_add_up_to_the_time_that_a_radio_stays_connected(
     assert charged_j == pytest.approx(connected_s * 12.6 / 11.6, rel=0.02)
 
 
-def test_an_idle_link_costs_5_wh_a_day_and_14_mb_a_month():
+def test_an_idle_link_costs_5_wh_a_day_and_under_15_mb_a_month():
     assert 24 * costs.upkeep_w(LTE) == pytest.approx(5.18, abs=0.01)
-    assert costs.upkeep_bytes(31 * 86_400) == pytest.approx(12e6 + 31 * 96 * 800)
+    assert costs.upkeep_bytes(31 * 86_400) == pytest.approx(12e6 + 31 * 96 * (800 + 2 * 22))
