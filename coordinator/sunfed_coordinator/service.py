@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from sunfed.config.loader import read_toml, validate
-from sunfed.config.task import WorkerConfig, folder_fault
+from sunfed.config.task import FOLDER_TASKS, WorkerConfig, folder_fault
 from sunfed.errors import InputError
 from sunfed.protocol.events import Reconfigured
 from sunfed.protocol.history import COORDINATOR_ROWS, NODE_ROWS, WHOLE_ROWS, Round
@@ -17,6 +17,8 @@ from sunfed.service.loop import Service
 from sunfed.units import DAY_S
 from sunfed_coordinator import orders
 from sunfed_coordinator.enrolment import enrolled
+from sunfed_coordinator.desk.folder import DeskFolder
+from sunfed_coordinator.desk.watch import DeskWatch
 from sunfed_coordinator.report.server import serving
 from sunfed_coordinator.rounds.machine import Coordinator
 from sunfed_coordinator.rounds.telemetry import TelemetryReceiver
@@ -24,7 +26,7 @@ from sunfed_coordinator.settings import CoordinatorSettings
 from sunfed_coordinator.state.fleet import FleetState
 from sunfed_coordinator.state.node_reports import CoordinatorHealth
 from sunfed_coordinator.state.trial import Trial
-from sunfed_coordinator.wiring import own_selector, run_job
+from sunfed_coordinator.wiring import own_selector, run_job, with_stations
 
 logger = logging.getLogger(__name__)
 
@@ -118,6 +120,9 @@ def serve(config: Path) -> None:
             raise InputError(f"{config}: task.data: {fault}.")
         logger.warning("Models go untested until task.data is back: %s", fault)
     service.poll(Operator(config, settings, coordinator).changes, WATCH_S)
+    desk = DeskFolder(Path(settings.task.data)) if settings.task.data and settings.task.name in FOLDER_TASKS else None
+    if desk:
+        service.poll(DeskWatch(desk, service.clock.now_s).changes, WATCH_S)
     service.poll(Pruner(service, settings.keep_days).step, PRUNE_S)
 
     def running() -> bool:
@@ -136,7 +141,8 @@ def serve(config: Path) -> None:
             lambda: (service.received_bytes, service.sent_bytes, service.disk.fault),
         )
         logger.info("Method %s, %d rounds so far. Waiting for offers", settings.method, coordinator.state.round)
-        service.run(listener, _log_round, running, first=Reconfigured(orders.read(folder)))
+        machine = with_stations(listener, coordinator, service.store, desk)
+        service.run(machine, _log_round, running, first=Reconfigured(orders.read(folder)))
 
 
 def _check_subject(service: Service, settings: CoordinatorSettings) -> None:

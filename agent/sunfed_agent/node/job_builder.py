@@ -70,9 +70,10 @@ def deployable(terms: Terms, assignment: Assignment, ready: Mapping[Slot, Held])
 
 
 def scan_job(local: LocalState) -> ScanData:
-    terms = local.terms
-    features = terms.card.features if terms and terms.card.split_head else None
-    return ScanData(stock=local.stock, held_out=terms.held_out if terms else (), features=features)
+    if not (terms := local.terms):
+        return ScanData(stock=local.stock)
+    features = terms.card.features if terms.card.split_head else None
+    return ScanData(stock=local.stock, held_out=terms.held_out, features=features, classes=terms.classes)
 
 
 def work_job(
@@ -92,4 +93,5 @@ def work_job(
         seed=seed_for(terms.seed, name, invitation.round),
         residual=state.residuals.get(invitation.work),
         ranges=invitation.ranges,
+        classes=terms.classes,
     )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from sunfed.config.classes import ClassSettings
 from sunfed.errors import PeerError
 from sunfed.strategies.base import Strategy
 from sunfed.tensors import codec, deltas, head
@@ -133,6 +134,17 @@ def with_classes(model: Tensors, classes: Iterable[str]) -> Tensors:
     known = codec.unpack_names(model[CLASSES])
     names = known + sorted(set(classes) - set(known))
     return with_rows(model, len(names)) | {CLASSES: codec.pack_names(names)}
+
+
+def renamed(model: Tensors, settings: ClassSettings) -> Tensors:
+    """A merged class starts from the mean of its parts' rows."""
+    old = codec.unpack_names(model[CLASSES])
+    new = settings.names(old)
+    parts = np.array([[settings.name(it) == name for it in old] for name in new], np.float32).reshape(
+        len(new), len(old)
+    )
+    rows = {name: parts / parts.sum(axis=1, keepdims=True) @ model[name] for name in CLASS_ROWS if name in model}
+    return model | rows | {CLASSES: codec.pack_names(new)}
 
 
 def _with_rows_named(update: Tensors, model: Tensors) -> Tensors:

@@ -6,6 +6,8 @@ from sunfed.protocol.model_card import Precision
 from sunfed.storage.blobs import Blobs
 from sunfed.tensors import codec, deltas
 from sunfed.tensors.codec import CLASSES, Tensors
+from sunfed.tensors.sketch import Sketch
+from sunfed_coordinator.state.progress import Aggregate
 from sunfed_coordinator.state.versions import Patch, Version, worth_keeping
 
 LARGE_LAYER_VALUES = 1 << 16
@@ -14,6 +16,11 @@ SHORTCUT_STEPS = 12  # of one bit a weight, which weigh about as much as their e
 
 def read(blobs: Blobs, digest: str) -> Tensors:
     return codec.decode(blobs.read(digest))
+
+
+def read_statistics(blobs: Blobs, digest: str, job: Aggregate) -> Sketch:
+    """A node that is away cannot follow a class's new name, so its statistics are renamed here."""
+    return Sketch.unpack(read(blobs, digest), job.card.features).renamed(job.trial.classes)
 
 
 def write(blobs: Blobs, arrays: Tensors) -> str:

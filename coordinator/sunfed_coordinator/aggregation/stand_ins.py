@@ -10,7 +10,7 @@ from sunfed.tensors import head
 from sunfed.tensors import head_gradient as gradients
 from sunfed.tensors.codec import CLASSES, Tensors, unpack_names
 from sunfed.tensors.sketch import Sketch
-from sunfed_coordinator.aggregation.publishing import read
+from sunfed_coordinator.aggregation.publishing import read_statistics
 from sunfed_coordinator.state.progress import Aggregate
 
 MOST_SITES = 16  # in one step; of more, this many are drawn to speak for all
@@ -66,7 +66,7 @@ def _sketches(job: Aggregate, blobs: Blobs, random: np.random.Generator) -> Iter
     """Yield some of the absent sites' statistics, each with the number of sites that it speaks for."""
     chosen = random.permutation(len(job.others))[:MOST_SITES]
     for at in chosen:
-        yield Sketch.unpack(read(blobs, job.others[at].blob), job.card.features), len(job.others) / len(chosen)
+        yield read_statistics(blobs, job.others[at].blob, job), len(job.others) / len(chosen)
 
 
 def _rows(weights: Tensors) -> dict[str, int]:

@@ -11,7 +11,8 @@ from sunfed.tensors import codec, head
 from sunfed.tensors.codec import CLASSES
 from sunfed.tensors.sketch import Sketch
 from sunfed_coordinator.aggregation import fedavg, head_step, lda, screening
-from sunfed_coordinator.aggregation.publishing import publish, read, write
+from sunfed_coordinator.aggregation.publishing import publish, read, read_statistics, write
+from sunfed_coordinator.state.desk import DESK
 from sunfed_coordinator.state.progress import Aggregate, Aggregated, GlobalState
 
 MAX_FEATURE = 2 * 65504.0  # nodes keep features as float16
@@ -20,7 +21,7 @@ REFIT_GROWTH = 1.2  # of the fleet's data in one step, after which the hidden la
 
 def run(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
     def load(digest: str) -> Sketch:
-        return Sketch.unpack(read(blobs, digest), job.card.features)
+        return read_statistics(blobs, digest, job)
 
     digests, sites, refused = {}, {}, {}
     for part in job.parts:
@@ -32,7 +33,8 @@ def run(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
     for other in job.others:
         if other.node not in digests and not other.left_out:
             digests[other.node], sites[other.node] = other.blob, screening.Site.of(load(other.blob))
-    left_out, repetitive = screening.screen(sites)
+    # The desk's few pictures are no match for a node's many, either to judge them or to be judged.
+    left_out, repetitive = screening.screen({node: site for node, site in sites.items() if node != DESK})
     counted = {node: sites[node].classes for node in sorted(sites) if node not in left_out}
     faults = repetitive | left_out
     if progress.solved and len(refused) == len(job.parts):

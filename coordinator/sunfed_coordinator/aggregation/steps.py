@@ -19,6 +19,7 @@ STEPS: dict[str, Callable[[Aggregate, GlobalState, Blobs], Aggregated]] = {
     "give up": transitions.give_up,
     "roll back": transitions.roll_back,
     "withdraw": transitions.withdraw,
+    "rename": transitions.rename,
 }
 
 

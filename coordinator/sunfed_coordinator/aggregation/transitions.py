@@ -1,16 +1,16 @@
-"""The steps that need no update: beginning, nominating a candidate, resting, rolling back and revoking."""
+"""The steps that need no update: beginning, nominating a candidate, resting, rolling back, revoking and renaming."""
 
 from sunfed.formatting import some
 from sunfed.records import Blob
 from sunfed.storage.blobs import Blobs
 from sunfed.tensors import head
 from sunfed.tensors.codec import CLASSES
-from sunfed.tensors.sketch import Sketch
 from sunfed_coordinator.aggregation import fedavg, head_step, lda
-from sunfed_coordinator.aggregation.publishing import publish, publish_pretrained, read
+from sunfed_coordinator.aggregation.publishing import publish, publish_pretrained, read, read_statistics
 from sunfed_coordinator.courses import tuning
 from sunfed_coordinator.courses.table import COURSES
 from sunfed_coordinator.state.progress import Aggregate, Aggregated, GlobalState, ModelRecord
+from sunfed_coordinator.state.versions import Version
 
 
 def begin(job: Aggregate, first: Blob, blobs: Blobs) -> GlobalState:
@@ -62,7 +62,7 @@ def give_up(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
 def tune(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
     """Begin a block of fine-tuning, under a head that points at each class's present mean."""
     assert progress.tuning and progress.backbone
-    sketches = (Sketch.unpack(read(blobs, other.blob), job.card.features) for other in job.others if other.classes)
+    sketches = (read_statistics(blobs, other.blob, job) for other in job.others if other.classes)
     trial = progress.tuning.changed(head=publish(blobs, lda.class_mean_head(lda.pool(sketches, job.card.features))))
     # What rounding left out of the last block was never validated.
     trained = progress.backbone.changed(exact=progress.backbone.whole.digest)
@@ -102,6 +102,22 @@ def withdraw(job: Aggregate, progress: GlobalState, _blobs: Blobs) -> Aggregated
     fields = {"head": None, "candidate": None, "due": False, "forced": True, "tuning": trial, "solved": False}
     progress = progress.begin("head", trained=progress.backbone, withdrawn_round=job.round, **fields)
     return Aggregated(progress=progress, note=f"the statistics of {some(job.taught)} were removed")
+
+
+def rename(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
+    """Follow new settings for the classes, without waiting for any node."""
+    note = "the settings in [classes] have changed"
+    if progress.backbone:
+        return Aggregated(progress=progress.changed(solved=False, forced=True), note=note)
+
+    def renamed(version: Version) -> Version:
+        return publish(blobs, fedavg.renamed(read(blobs, version.whole.digest), job.trial.classes), version)
+
+    progress = progress.begin("train", trained=renamed(progress.trained), candidate=None, due=False, last_updates={})
+    if adopted := progress.adopted:
+        model = adopted.changed(weights=renamed(adopted.weights), round=adopted.round and job.round, score=None)
+        progress = progress.adopt(model, job.trial.round.keep_models)
+    return Aggregated(progress=progress, note=note)
 
 
 def _restart_from(model: ModelRecord, job: Aggregate, progress: GlobalState, blobs: Blobs) -> GlobalState:

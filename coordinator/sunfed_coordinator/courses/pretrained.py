@@ -53,6 +53,7 @@ class PretrainedCourse(StagedCourse):
         if not progress.head:
             least, in_class = thresholds.MIN_UPLOAD_SAMPLES, thresholds.MIN_CLASS_SAMPLES
             wanted = f"a node with {least} training samples to report, in classes of {in_class} or more"
+            wanted += ", or a few pictures of each class in the coordinator's task.data/train"
             return RoundRequest("statistics", owing, waiting_for="" if owing else wanted)
         return super().request(offers)
 
@@ -65,9 +66,18 @@ class PretrainedCourse(StagedCourse):
             note = f"the new backbone was given up: no statistics came from {listed(awaited)}"
             is_hopeless = self.stage_age_s >= LONGEST_WAIT_S or self.roster.retired.issuperset(awaited)
             return Step("give up", note) if is_hopeless else None
+        if progress.candidate and progress.adopted and not self._has_validation_data():
+            is_adopted = progress.candidate.weights.model == progress.adopted.weights.model
+            return (
+                progress.changed(candidate=None)
+                if is_adopted
+                else progress.changed(candidate=None, due=True, forced=True)
+            )
         is_unsettled = progress.candidate or progress.due or not (progress.adopted and progress.head)
         if is_unsettled or self.able(self._owing(offers), "statistics"):
             return None
+        if not self.teachers():  # only the desk has labels, and its statistics say all that it has to say
+            return None if progress.stage == "rest" else Step("rest")
         if (trial := progress.tuning) and (step := self._next_block(trial, offers)):
             return step
         if not progress.generation_is_adopted and not progress.steps and progress.lead is not None:
@@ -79,6 +89,9 @@ class PretrainedCourse(StagedCourse):
 
     def can_nominate(self) -> bool:
         return not self._awaited_statistics()
+
+    def _has_validation_data(self) -> bool:
+        return any(member.samples >= thresholds.MIN_CLASS_SAMPLES for member in self.roster.members.values())
 
     def _awaited_statistics(self) -> list[str]:
         """A new generation must not be judged without the sites that the adopted one has learnt from."""

@@ -81,7 +81,7 @@ class Accuracy(NamedTuple):
 def measure(state: FleetState, roster: Roster, last: Round | None, expected: Collection[str]) -> Accuracy:
     """`expected` names every node that should take part, whether or not it ever has."""
     adopted = state.progress.adopted if state.progress else None
-    if adopted and roster.counts:
+    if adopted and (roster.counts or roster.desk.labels.spot_checks):
         found = _from_counts(roster, adopted, expected)
     else:
         found = _from_score((adopted.score if adopted else None) or (last.score if last else None))

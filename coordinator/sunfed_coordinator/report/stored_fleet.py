@@ -14,6 +14,7 @@ from sunfed.storage.store import Row, Store
 from sunfed_coordinator.enrolment import enrolled
 from sunfed_coordinator.orders import read as read_orders
 from sunfed_coordinator.report.accuracy import Accuracy, measure
+from sunfed_coordinator.state.desk import DESK_KEY
 from sunfed_coordinator.state.fleet import FleetState, Member, NodeStatistics, RejectedNode, SiteCounts
 from sunfed_coordinator.state.node_reports import CONDITION, CoordinatorHealth, NodeReport, NodeTotals
 from sunfed_coordinator.state.roster import Roster
@@ -52,7 +53,7 @@ class StoredFleet:
     @cached_property
     def roster(self) -> Roster:
         """A copy: nothing that is put in it is saved."""
-        saved = self.store.load(COORDINATOR, "state")
+        saved = self.store.load(COORDINATOR, "state") | self.store.load(COORDINATOR, DESK_KEY)
         for kind in (Member, NodeStatistics, SiteCounts, RejectedNode):
             saved |= self.store.load(COORDINATOR, f"{kind.KEY}/")
         roster = Roster(saved, lambda _save: None)

@@ -23,7 +23,7 @@ from sunfed.protocol.events import (
     Timed,
     Undecodable,
 )
-from sunfed.protocol.jobs import Create, Created, Evaluate, Evaluated, Failed
+from sunfed.protocol.jobs import Create, Created, Evaluate, Evaluated, Failed, LabelsRead, ReadLabels
 from sunfed.protocol.messages import Decline, Invitation, Message, Offer, Pass, Report, Update
 from sunfed.records import Record
 from sunfed.units import DAY_S
@@ -31,11 +31,13 @@ from sunfed_coordinator.courses.base import Course, Step
 from sunfed_coordinator.courses.table import COURSES
 from sunfed_coordinator.rounds import invitations as inviting
 from sunfed_coordinator.rounds import pending_updates, round_log, stall
+from sunfed_coordinator.rounds.desk_labels import DeskLabels
 from sunfed_coordinator.rounds.offer_pool import OfferPool
 from sunfed_coordinator.rounds.participants import Participants
 from sunfed_coordinator.rounds.reception import Reception
 from sunfed_coordinator.rounds.work.base import stored_statistics
 from sunfed_coordinator.selection import Selector
+from sunfed_coordinator.state.desk import Listing
 from sunfed_coordinator.state.fleet import FleetState, OpenRound
 from sunfed_coordinator.state.progress import Aggregate, Aggregated, GlobalState
 from sunfed_coordinator.state.roster import Roster
@@ -43,6 +45,7 @@ from sunfed_coordinator.state.trial import Orders, Trial
 
 JOB_RETRY_S = 300.0
 FIRST_ROUND_S = 900.0  # that the first round may wait for nodes which are still scanning their data
+LABELS = "labels"  # the work of a round that the coordinator does alone
 RESTING = "the model has stopped improving, and waits for new data"
 
 
@@ -61,6 +64,7 @@ class Coordinator(Timed):
         self._offer_pool = OfferPool()
         self._reception = Reception(self.roster, self._participants, self._offer_pool, self._act)
         self._reception.set_terms(trial, self.state.created)
+        self._desk = DeskLabels(self.roster, self._act)
         self._published = self.state.progress.published() if self.state.progress else set()
         self._job: Record | None = None
         self._aggregating: tuple[str, ...] = ()  # the pending updates in the running job
@@ -77,6 +81,7 @@ class Coordinator(Timed):
         models = state.progress.blobs() if state.progress else {state.created.weights.digest if state.created else ""}
         statistics = {holding.statistics or "" for holding in roster.holdings.values()}
         statistics |= {holding.earlier[1] for holding in roster.holdings.values() if holding.earlier}
+        statistics |= {roster.desk.labels.statistics or "", roster.desk.labels.ledger or ""}
         return (models | statistics | {update.blob.digest for update in updates}) - {""}
 
     def serves(self, digest: str) -> bool:
@@ -107,6 +112,8 @@ class Coordinator(Timed):
                 self._collect(result)
             case Connected():
                 self._participants.greet()
+            case Reconfigured(Listing() as listing):
+                self._desk.note(listing)
             case Reconfigured(record):
                 self._obey(record)
         if not self._job and self._due(self._retry_at_s):
@@ -163,21 +170,28 @@ class Coordinator(Timed):
         job, self._job = self._job, None
         self.failure = result if isinstance(result, Failed) else None
         match result:
+            case LabelsRead() | Failed() if isinstance(job, ReadLabels) and (course := self._course()):
+                self.failure = None
+                self._follow_desk(self._desk.collect(result, course))
             case Created() if isinstance(job, Create):
                 self._set(created=result, created_for=job.recipe.prune)
-                self.roster.expected_classes = result.classes
+                self.roster.created_classes = result.classes
                 self._reception.set_terms(self.trial, result)
             case Aggregated() if isinstance(job, Aggregate):
                 self._move(result.progress)
                 if course := self._course():
                     self._move(pending_updates.record_result(course, job, self._aggregating, result))
                 self._note(result.note, *(f"{node}: refused, as {why}" for node, why in result.refused.items()))
+                if job.step == "rename":
+                    self._set(classes=job.trial.classes)
                 if job.step == "roll back":
                     done = len(self.orders.rollbacks) - len(self._rollbacks_due())
                     self._set(rollbacks=(*self.orders.rollbacks[:done], job.round))
                 if {part.node for part in job.parts} - result.refused.keys():
                     self._set(advanced_s=self._now_s)
                     self.stall = ""
+                if isinstance(job.progress, GlobalState) and job.progress.adopted != result.progress.adopted:
+                    self._deliver()
                 if job.step == "begin":
                     self._reception.send_terms()
             case Evaluated() | Failed() if isinstance(job, Evaluate):
@@ -196,12 +210,14 @@ class Coordinator(Timed):
     def _advance(self) -> None:
         state, participants = self.state, self._participants
         if not state.created or state.created_for != self.trial.recipe.prune:
-            return self._start(Create(recipe=self.trial.recipe))
+            return self._start(Create(recipe=self.trial.recipe, classes=self.trial.classes))
         if not (course := self._course()):
             first = state.created.weights
             return self._start(
                 Aggregate(step="begin", progress=first, card=state.created.card, trial=self.trial, round=0)
             )
+        if self.orders.mode == "running" and not self.finished and self._start_for_desk(course):
+            return
         if state.open and participants.outstanding:
             if course.VALIDATES and (deadline_s := self._straggler_deadline_s(state.open)) < state.open.deadline_s:
                 self._set(open=state.open.changed(deadline_s=deadline_s, opened_s=None))
@@ -210,6 +226,9 @@ class Coordinator(Timed):
                 if self._due(participants.remind_at_s):
                     participants.remind_all(state.open.deadline_s - self._now_s, self._now_s)
                     self._due(participants.remind_at_s)
+                if job := pending_updates.job_for_desk(course, state.round):
+                    self._aggregating = ()
+                    self._start(job)
                 return
             for node in sorted(participants.outstanding):
                 participants.settle(node, "late", "no update came before the deadline")
@@ -220,6 +239,36 @@ class Coordinator(Timed):
             self._close(state.open)
         if not self.finished and self.orders.mode == "running":
             self._gather(course)
+
+    def _start_for_desk(self, course: Course) -> bool:
+        """Start what the classes' settings and the coordinator's own labels call for, even while nodes are awaited."""
+        if self.state.classes != self.trial.classes:
+            if self.state.round:
+                self._open_own_round()
+            self._aggregating = ()
+            self._start(pending_updates.job(course, "rename", self.state.round))
+        elif self._follow_desk(self._desk.withdrawal(course)):
+            self._advance()
+        elif job := self._desk.job(course):
+            self._start(job)
+        else:
+            self._due(self._desk.retry_at_s)
+            return False
+        return True
+
+    def _follow_desk(self, progress: GlobalState | None) -> bool:
+        if not progress or progress == self.state.progress:
+            return False
+        if not progress.solved:
+            self._open_own_round()
+        self._move(progress)
+        return True
+
+    def _open_own_round(self) -> None:
+        """It invites nobody. It gives the next model a number to roll back to, and a row in the history."""
+        if not self.state.open:
+            round_ = OpenRound(work=LABELS, deadline_s=self._now_s, offers=0)
+            self._set(round=self.state.round + 1, own_rounds=self.state.own_rounds + 1, open=round_)
 
     def _settle(self, course: Course, created: Created) -> bool:
         """Start the next job that the stored updates and the orders call for, if there is one."""
@@ -232,7 +281,7 @@ class Coordinator(Timed):
         if job:
             self._start(job)
         elif created.has_test_data and state.round and adopted and adopted.weights.model != state.evaluated_model:
-            self._start(Evaluate(card=created.card, parts=adopted.parts()))
+            self._start(Evaluate(card=created.card, parts=adopted.parts(), classes=self.trial.classes))
         self._unsettled = self._job is not None
         return self._unsettled
 
@@ -247,7 +296,7 @@ class Coordinator(Timed):
 
     def _gather(self, course: Course) -> None:
         offer_pool, wait_s, at_least = self._offer_pool, self.trial.round.gather_s, 1
-        if not self.state.round:
+        if self.state.round <= self.state.own_rounds:
             at_least = self.trial.round.first_nodes
             wait_s = max(wait_s, FIRST_ROUND_S) if offer_pool.is_expecting else wait_s
         if not offer_pool.is_complete(self.roster.members, at_least, wait_s, self._now_s):
@@ -299,6 +348,11 @@ class Coordinator(Timed):
             self._advance()
         elif self.state.closed_s is None:
             self._set(closed_s=self._now_s)
+
+    def _deliver(self) -> None:
+        if course := self._course():
+            for node, offer in self._offer_pool.offers(self._now_s).items():
+                self._reception.deliver(node, offer, course)
 
     def _review(self) -> None:
         """See whether learning is stuck."""

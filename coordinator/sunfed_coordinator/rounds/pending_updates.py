@@ -22,11 +22,14 @@ def drop_outdated(course: Course) -> list[str]:
 
 
 def without_lost_blob(course: Course, digest: str) -> GlobalState | None:
-    """If a node sent the blob, forget it, since the node can make it again. Return the state to go on from."""
+    """Forget a blob that a node, or the desk, can make again. Return the state to go on from."""
     roster, progress = course.roster, course.progress
     updates = [key for key, it in roster.pending.items() if it.update.blob.digest == digest]
     holders = [node for node, it in roster.holdings.items() if it.statistics == digest]
     kept = {node: it for node, it in progress.last_updates.items() if it.blob != digest}
+    if digest == roster.desk.labels.statistics:
+        roster.amend_desk(read_for="", labels=roster.desk.labels.changed(statistics=None))
+        return progress
     for key in updates:
         roster.pending.drop(key)
     for node in holders:
@@ -57,8 +60,16 @@ def next_job(
     return None, ()
 
 
+def job_for_desk(course: Course, round_: int) -> Aggregate | None:
+    """The part of `next_job` that new labels call for. It need not wait for an open round's updates."""
+    if not course.progress.solved:
+        return _work_job(course, "statistics", round_, {}, {})
+    is_due = course.progress.forced and course.progress.due and course.can_nominate()
+    return job(course, "nominate", round_) if is_due else None
+
+
 def job(course: Course, step: str, round_: int, **fields: Any) -> Aggregate:
-    classes = tuple(sorted(course.roster.classes))
+    classes = tuple(sorted({*course.roster.classes, *course.roster.desk.labels.by_class}))
     return Aggregate(
         step=step,
         progress=course.progress,
@@ -80,6 +91,8 @@ def record_result(course: Course, done: Aggregate, keys: Sequence[str], result: 
             roster.holdings.put(node, NodeStatistics(classes=roster.holdings[node].classes))
         else:
             roster.holdings.drop(node)
+    if done.step == "rename":
+        roster.rename(done.trial.classes)
     if done.withdrawn:
         _pardon_unopposed(course)
     if isinstance(done.progress, GlobalState) and done.progress.generation != progress.generation:

@@ -34,7 +34,9 @@ class Reception:
         if created:
             shares = trial.course.validation_share, 0.0 if created.has_test_data else trial.course.test_share
             held_out = shares if COURSES[created.card.course(trial.recipe)].VALIDATES else ()
-            self._terms = Terms(card=created.card, recipe=trial.recipe, seed=trial.seed, held_out=held_out)
+            self._terms = Terms(
+                card=created.card, recipe=trial.recipe, seed=trial.seed, held_out=held_out, classes=trial.classes
+            )
             self._terms_digest = self._terms.digest()
 
     def send_terms(self) -> None:
@@ -80,13 +82,19 @@ class Reception:
             self._participants.settle(node, "refused", "it moved on without an update")
         if (answer := self._passed.get(node)) and answer.turn == offer.turn:
             return self._send(node, answer)
-        if delivery := inviting.delivery(course, offer):
-            self._offer_pool.expect(node)
-            return self._send(node, delivery)
         self._roster.note_offer(node, offer)
+        if self.deliver(node, offer, course):
+            return
         self._offer_pool.add(node, offer, now_s)
         paused = self._roster.refusals.reason(node, now_s)
         self._send(node, Standby(turn=offer.turn, reason=paused or waiting_for, code=codes.PAUSED if paused else ""))
+
+    def deliver(self, node: str, offer: Offer, course: Course) -> bool:
+        """Hand the adopted model to a node that serves another, and say whether there was a need."""
+        if delivery := inviting.delivery(course, offer):
+            self._offer_pool.expect(node)
+            self._send(node, delivery)
+        return delivery is not None
 
     def reject(self, node: str, problem: str, turn: int = 0, outdated: bool = False) -> None:
         rejected, entry = self._roster.rejected, RejectedNode(problem=problem, outdated=outdated)

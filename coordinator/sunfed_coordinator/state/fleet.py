@@ -2,6 +2,7 @@
 
 from typing import ClassVar, Literal
 
+from sunfed.config.classes import ClassSettings
 from sunfed.protocol.jobs import Created, Evaluated
 from sunfed.protocol.messages import Invitation, Update
 from sunfed.protocol.model_card import Work
@@ -42,6 +43,8 @@ class Member(Keyed):
     refusal: str = ""  # why the last of them was refused, if it was
     fault: str = ""  # why validation shows that its data is wrong, if it does
     refused_statistics: str | None = None  # that were malformed, and are not to be asked for again
+    serves: bool = False  # it classifies, and so wants each adopted model
+    is_shard: bool = False
     seat: Participation | None = None  # its latest
 
 
@@ -107,8 +110,10 @@ class FleetState(Record):
     evaluated_model: str | None = None
     reported_model: str | None = None  # the adopted one, when a round last closed
     round: int = 0
+    own_rounds: int = 0  # of those, the ones that invited nobody, since the desk's labels had changed
     open: OpenRound | None = None
     closed_s: float | None = None
     notes: tuple[str, ...] = ()  # for the next round's row
     cohort: tuple[str, ...] = ()
     rollbacks: tuple[int, ...] = ()  # the orders that have been carried out
+    classes: ClassSettings = ClassSettings()  # that the model follows

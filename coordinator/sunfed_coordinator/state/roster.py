@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Generic, TypeVar
 
+from sunfed.config.classes import ClassSettings
 from sunfed.config.thresholds import GROUP_SAMPLES
 from sunfed.protocol.backoff import FREE_TRIES
 from sunfed.protocol.events import Save
 from sunfed.protocol.messages import Offer
 from sunfed.protocol.model_card import Work
 from sunfed.records import MAX_CLASSES, Keyed
+from sunfed_coordinator.state.desk import DESK_KEY, Desk
 from sunfed_coordinator.state.fleet import Member, NodeStatistics, Pending, RejectedNode, SiteCounts
 from sunfed_coordinator.state.refusals import RefusalBackoff
 
@@ -43,11 +45,34 @@ class Roster:
         self.counts, self.refusals = Rows(SiteCounts, saved, save), RefusalBackoff()
         self.retired: frozenset[str] = frozenset()
         created = saved.get("state", {}).get("created") or {}
-        self.expected_classes = tuple(created.get("classes", ()))  # known even if no node has spoken of them
+        self.created_classes = tuple(created.get("classes", ()))
+        self.renaming = ClassSettings.model_validate(saved.get("state", {}).get("classes", {}))
+        self.desk, self._save = Desk.model_validate(saved.get(DESK_KEY, {})), save
+        self.has_shards = any(member.is_shard for member in self.members.values())
         self.classes = Counter(name for node in self.members for name in self.holdings[node].classes)
+
+    @property
+    def expected_classes(self) -> tuple[str, ...]:
+        """Those that are known even if no node has spoken of them."""
+        labels = self.desk.labels
+        return self.renaming.names(
+            (*labels.by_class, *labels.test_classes) if labels.generation else self.created_classes
+        )
+
+    def amend_desk(self, **fields: Any) -> None:
+        if (desk := self.desk.changed(**fields)) != self.desk:
+            self.desk = desk
+            self._save(Save(DESK_KEY, desk))
+
+    def rename(self, settings: ClassSettings) -> None:
+        """A node names its classes again when it next offers, which brings back any that were dropped or merged."""
+        self.renaming = settings
+        for node in self.members:
+            self.introduce(node, self.holdings[node].classes)
 
     def introduce(self, node: str, classes: tuple[str, ...]) -> str:
         """Admit a node, or note its new classes. Return why not, if that would pass a limit."""
+        classes = self.renaming.names(classes)
         if node not in self.members and len(self.members) >= MAX_NODES:
             return f"a fleet has at most {MAX_NODES} nodes"
         if len(self.classes) + len(set(classes) - self.classes.keys()) > MAX_CLASSES:
@@ -77,6 +102,9 @@ class Roster:
 
     def note_offer(self, node: str, offer: Offer) -> None:
         member = self.members[node]
+        if offer.is_shard != member.is_shard or (offer.serving and not member.serves):
+            self.amend(node, is_shard=offer.is_shard, serves=member.serves or bool(offer.serving))
+            self.has_shards = offer.is_shard or (self.has_shards and any(it.is_shard for it in self.members.values()))
         sizes = {"samples": offer.samples, "independent": offer.independent, "near_copies": offer.near_copies}
         if any(getattr(member, name) != size for name, size in sizes.items()) or offer.margin_j > member.initial_j:
             grown_samples = member.grown_samples or offer.samples

@@ -77,11 +77,18 @@ def measure(roster: Roster, model: ModelRecord, split: int = VALIDATION, by_site
     learnt = (taught | {name for name, it in evidence.items() if it.measured}).intersection(model.weights.classes)
     if model.backbone:  # a head has rows only for what statistics have taught it
         learnt = set(model.weights.classes)
+    spot_checks = _spot_checks(roster, model) if split == VALIDATION else {}
+    for counts in spot_checks.values():
+        _add_spot_checks(evidence, counts)
+    measured |= spot_checks.keys()
+    sites += [node for node, it in roster.members.items() if not it.samples and (it.serves or node in spot_checks)]
     known = sorted({*roster.classes, *roster.expected_classes})
     classes = {name: evidence[name] if name in learnt else None for name in known}
 
     def of_site(node: str) -> Estimate:
         own, held = _classes(roster, [node], model, split, sampled=False), roster.holdings[node].classes
+        _add_spot_checks(own, spot_checks.get(node, {}))
+        held = tuple({*held, *spot_checks.get(node, ())})
         return _estimate(own[name] if name in learnt else None for name in held if name in own or name not in learnt)
 
     return Scores(
@@ -103,7 +110,7 @@ def measure_test(roster: Roster, model: ModelRecord) -> Estimate | None:
 
 def as_score(roster: Roster, model: ModelRecord) -> Score | None:
     """None until a node has measured something."""
-    if not any(counts.by_class for counts in roster.counts.values()):
+    if not (any(counts.by_class for counts in roster.counts.values()) or roster.desk.labels.spot_checks):
         return None
     scores = measure(roster, model, by_site=False)
     value, low, high, samples = scores.overall
@@ -115,6 +122,17 @@ def as_score(roster: Roster, model: ModelRecord) -> Score | None:
         interval=(low, high),
         samples=samples,
     )
+
+
+def _spot_checks(roster: Roster, model: ModelRecord) -> dict[str, dict[str, tuple[int, int]]]:
+    """By site, the model's hits on the frames that were drawn at random and labelled at the desk."""
+    labels = roster.desk.labels
+    return labels.spot_checks if labels.checked_model == model.weights.model else {}
+
+
+def _add_spot_checks(evidence: dict[str, _Class], counts: dict[str, tuple[int, int]]) -> None:
+    for name, (samples, hits) in counts.items():
+        evidence[name].measured.append((samples, samples, hits))
 
 
 def _has_measured(roster: Roster, node: str, model: ModelRecord, split: int) -> bool:

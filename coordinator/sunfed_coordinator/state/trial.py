@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from sunfed.config.classes import ClassSettings
 from sunfed.config.methods import Recipe, SelectionSettings, WithMethod
 from sunfed.records import Record
 from sunfed.units import DAY_S, HOUR_S
@@ -21,6 +22,7 @@ class RoundSettings(Record):
 class CourseSettings(Record):
     """The coordinator's side of the staged course."""
 
+    desk_labels: bool = Field(True, description="Learn from the pictures in the coordinator's own `task.data/train`")
     validation_share: float = Field(0.1, gt=0, le=0.25, description="Of each node's new samples")
     test_share: float = Field(0.1, ge=0, le=0.25, description="The same, if the coordinator has no test data")
     head_steps: int = Field(20, ge=0, description="Steps of the head between validations; 0 leaves it in closed form")
@@ -41,6 +43,7 @@ class Trial(WithMethod):
     selection: SelectionSettings = SelectionSettings()
     recipe: Recipe = Recipe()
     course: CourseSettings = CourseSettings()
+    classes: ClassSettings = ClassSettings()
 
 
 class Orders(Record):

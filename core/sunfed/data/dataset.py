@@ -1,5 +1,6 @@
 """Labelled samples, and what a task must provide. No torch here, so that counting data stays cheap."""
 
+import copy
 import hashlib
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -8,6 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from sunfed.config.classes import ClassSettings
 from sunfed.data import signatures
 from sunfed.errors import InputError
 from sunfed.records import MAX_CLASSES
@@ -36,7 +38,17 @@ class Dataset(ABC):
     def __init__(self, classes: Sequence[str], labels: np.ndarray) -> None:
         self.classes = _checked(tuple(classes))
         self.labels = labels
+        self.kept = np.ones(len(labels), bool)  # False for the samples of a class that the fleet has dropped
         self._stamps = np.zeros(len(labels), np.uint64)
+
+    def renamed(self, settings: ClassSettings) -> "Dataset":
+        """The same rows under the fleet's names for their classes."""
+        names, view = [settings.name(old) for old in self.classes], copy.copy(self)
+        new = [name or old for name, old in zip(names, self.classes, strict=True)]
+        position = {name: at for at, name in enumerate(dict.fromkeys(new))}
+        view.classes, view.labels = tuple(position), np.array([position[name] for name in new], np.int64)[self.labels]
+        view.kept = np.array([name is not None for name in names], bool)[self.labels]
+        return view
 
     @abstractmethod
     def read(self, rows: np.ndarray, image_px: int | None) -> tuple[np.ndarray, Inputs]:

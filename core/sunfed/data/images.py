@@ -71,7 +71,7 @@ class ImageReader:
 
 class ImageFolder(Dataset):
     def __init__(self, split: Path, reader: ImageReader) -> None:
-        files = {folder.name: found for folder in class_folders(split) if (found := _image_files(folder))}
+        files = {folder.name: found for folder in class_folders(split) if (found := image_files(folder))}
         if not files:
             raise InputError(
                 f"task.data: there are no images in {split}. Put them in one folder for each class, "
@@ -135,7 +135,7 @@ class ImageFolder(Dataset):
         return image
 
 
-def _image_files(folder: Path) -> list[str]:
+def image_files(folder: Path) -> list[str]:
     found: list[str] = []
     for parent, children, names in os.walk(folder, onerror=_refuse_unless_deleted):
         children[:] = filter(_is_visible, children)

@@ -8,6 +8,7 @@ from sunfed.protocol.jobs import Evaluated
 
 
 def score(data: Dataset, rows: np.ndarray, right: np.ndarray) -> Evaluated:
+    rows, right = rows[data.kept[rows]], right[data.kept[rows]]
     if not len(rows):
         raise InputError("task.data: none of the images in test/ can be read. Replace them, or remove that folder")
     labels = data.labels[rows]

@@ -113,6 +113,18 @@ class Totals(Keyed):
     bytes_down: int = 0
 
 
+class Events(Keyed):
+    """What one node saw in the hour that begins at the row's time, in seconds since 1970. A burst is one event.
+
+    The coordinator keeps one such row for each node and hour, replaces it when the node does, and never prunes it.
+    In an emulated run, the time counts from the run's start.
+    """
+
+    KEY: ClassVar = "Events"
+
+    by_class: dict[str, int]
+
+
 # What a node logs, and sends to the coordinator under these names.
 NODE_ROWS: dict[str, type[Keyed]] = {kind.KEY: kind for kind in (Hour, Turn, Slept, Inferred)}
 COORDINATOR_ROWS = (Contribution, Round, Totals)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from sunfed import extras
+from sunfed.config.classes import ClassSettings
 from sunfed.config.methods import Recipe
 from sunfed.errors import DataUnavailable, InputError, MissingBlob, PeerError
 from sunfed.protocol import codes
@@ -78,6 +79,7 @@ class ScanData(Record):
     stock: DataSummary = DataSummary()
     held_out: tuple[Share, ...] = ()  # the shares for validation and for test
     features: Count | None = None  # their number, if the model has generations
+    classes: ClassSettings = ClassSettings()
 
 
 class Create(Record):
@@ -85,6 +87,7 @@ class Create(Record):
 
     kind: Literal["create"] = "create"
     recipe: Recipe
+    classes: ClassSettings = ClassSettings()
 
 
 class Created(Record):
@@ -124,6 +127,7 @@ class WorkJob(Record):
     seed: int = 0
     residual: Digest | None = None  # what compression left out of this node's earlier updates of this kind
     ranges: bool = False  # also measure the model's activations, for an INT8 export
+    classes: ClassSettings = ClassSettings()
 
 
 class Train(Record):
@@ -152,6 +156,7 @@ class Evaluate(Record):
     kind: Literal["evaluate"] = "evaluate"
     card: ModelCard
     parts: tuple[Held, ...]
+    classes: ClassSettings = ClassSettings()
 
 
 class Evaluated(Record):
@@ -162,6 +167,37 @@ class Evaluated(Record):
     by_class: dict[str, Share]
 
 
+class Labels(Record):
+    """The pictures in the coordinator's own train/<class>/."""
+
+    by_class: dict[str, int] = {}  # those that are learnt from
+    content: str = ""  # changes when they, or their labels, do
+    generation: str = ""
+    statistics: Digest | None = None  # of that generation's features
+    ledger: Digest | None = None  # the sample index
+    test_classes: Classes = ()
+    # By node and class: the pictures that were drawn at random, and the hits of `checked_model` on them.
+    spot_checks: dict[str, dict[str, tuple[int, int]]] = {}
+    checked_model: str = ""
+
+
+class ReadLabels(Record):
+    """Sum up the coordinator's own labelled pictures, and see how the adopted model does on those that nodes sent."""
+
+    kind: Literal["read-labels"] = "read-labels"
+    card: ModelCard
+    backbone: Held
+    adopted: tuple[Held, ...] = ()  # its backbone and its head
+    classes: ClassSettings = ClassSettings()
+    before: Labels = Labels()
+
+
+class LabelsRead(Record):
+    kind: Literal["labels-read"] = "labels-read"
+    labels: Labels
+    guesses: dict[str, str] = {}  # by file name, for the pictures that wait to be labelled
+
+
 class Failed(Record):
     kind: Literal["failed"] = "failed"
     reason: Text
@@ -170,8 +206,10 @@ class Failed(Record):
     code: Label = ""
 
 
-WorkerJob = Annotated[ScanData | Create | Apply | WorkJob | Evaluate, Field(discriminator="kind")]
-WorkerResult = Annotated[DataSummary | Created | Applied | WorkResult | Evaluated | Failed, Field(discriminator="kind")]
+WorkerJob = Annotated[ScanData | Create | Apply | WorkJob | Evaluate | ReadLabels, Field(discriminator="kind")]
+WorkerResult = Annotated[
+    DataSummary | Created | Applied | WorkResult | Evaluated | LabelsRead | Failed, Field(discriminator="kind")
+]
 
 
 def attempt(run: Callable[..., Record], *arguments: Any) -> Record:

@@ -5,7 +5,9 @@ from typing import Annotated, ClassVar, Literal
 import msgpack
 from pydantic import Field, ValidationError
 
+from sunfed.config.classes import ClassSettings
 from sunfed.config.methods import Epochs, Recipe
+from sunfed.config.review import Reason
 from sunfed.errors import PeerError
 from sunfed.protocol.model_card import ModelCard, Route, Slot, TrainConfig, Tuning, Work
 from sunfed.records import (
@@ -13,6 +15,7 @@ from sunfed.records import (
     Amount,
     Blob,
     Classes,
+    ClassName,
     Count,
     Digest,
     Label,
@@ -28,6 +31,8 @@ MAX_MESSAGE_BYTES = 256 * 1024
 LATEST_S = 14 * 86400.0  # how long after its deadline an update is still offered
 MAX_REPORT_ROWS, MAX_ROW_BYTES = 64, 2048
 MAX_HELD_BACK = 8
+MAX_PICTURE_BYTES = 200_000
+LAST_TIME_S = 1 << 33  # of a frame, since 1970
 COORDINATOR = "@coordinator"  # no node can have this name
 
 Seconds = Annotated[float, Field(ge=0, le=400 * 86400)]
@@ -82,6 +87,7 @@ class Terms(Message):
     recipe: Recipe
     seed: int
     held_out: Annotated[tuple[Annotated[float, Field(ge=0, le=0.25)], ...], Field(max_length=2)] = ()
+    classes: ClassSettings = ClassSettings()
 
     def digest(self) -> str:
         return digest_of(encode(self))
@@ -118,6 +124,7 @@ class Offer(Message):
     held: Annotated[tuple[Digest, ...], Field(max_length=8)] = ()
     serving: Digest | Literal["nothing"] | None = None  # the adopted model that it has; None if it wants none
     features: FeatureStatus | None = None
+    is_shard: bool = False  # its data is a part of a dataset that the coordinator may hold too
     classes: Classes | None = None  # sent until the coordinator has heard them
     # The kinds of work that it knows. A later release lists more.
     works: Annotated[tuple[Work, ...], Field(max_length=32)] = ("statistics", "check", "head", "train")
@@ -211,6 +218,17 @@ class Gone(Message):
     digest: Digest
 
 
+class StationStatus(Record):
+    """How a node that classifies stands. None is unknown, or does not apply without a watched folder."""
+
+    model: Digest | None = None  # the one in use
+    frame_age_s: Figure | None = None  # of the newest file in the watched folder; None if it has never held one
+    is_quiet: bool = False  # no file has come for `serving.quiet_hours`
+    free_bytes: Count | None = None  # on the fuller of the disks that hold its frames and its state
+    disk_bytes: Count | None = None
+    fault: Text = ""  # why frames are not being classified
+
+
 class Status(Record):
     """How a node stands, for people to read. No decision rests on it. None is unknown."""
 
@@ -228,6 +246,7 @@ class Status(Record):
     asleep: bool  # until the next report
     next_in_s: Seconds  # until the next report
     code: Label = ""  # of the reason
+    station: StationStatus | None = None  # None if it classifies nothing
 
 
 class Report(Message):
@@ -253,6 +272,43 @@ class Noted(Promise):
     next: Count
 
 
+class Counts(Message):
+    """Events by hour and class. Each change to an hour takes the next revision, and these lie in (`after`, `upto`]."""
+
+    kind: Literal["counts"] = "counts"
+    log: Count  # changes when the node's numbering of revisions starts again
+    after: Count
+    upto: Count
+    # The start of each hour in seconds since 1970, and all its counts, which replace any earlier ones.
+    hours: tuple[tuple[Annotated[int, Field(ge=0, le=LAST_TIME_S)], dict[ClassName, Count]], ...] = ()
+
+
+class CountsNoted(Promise):
+    """The coordinator has every change up to this revision. After it has lost some, the revision goes back."""
+
+    kind: Literal["counts-noted"] = "counts-noted"
+    log: Count
+    upto: Count
+
+
+class Picture(Promise):
+    """A frame to be labelled, made small and without its metadata. It is repeated until it is noted."""
+
+    kind: Literal["picture"] = "picture"
+    key: Annotated[int, Field(ge=0, lt=1 << 64)]  # of the frame's content
+    taken_s: Annotated[float, Field(ge=0, le=LAST_TIME_S)]
+    reason: Reason
+    data: Annotated[bytes, Field(strict=True, min_length=1, max_length=MAX_PICTURE_BYTES)]  # JPEG or PNG
+
+
+class PictureNoted(Message):
+    """The picture is on the coordinator's disk or, with a `refusal`, cannot be taken now."""
+
+    kind: Literal["picture-noted"] = "picture-noted"
+    key: int
+    refusal: Text = ""
+
+
 KINDS: dict[str, type[Message]] = {
     kind.model_fields["kind"].default: kind
     for kind in (
@@ -270,6 +326,10 @@ KINDS: dict[str, type[Message]] = {
         Gone,
         Report,
         Noted,
+        Counts,
+        CountsNoted,
+        Picture,
+        PictureNoted,
     )
 }
 

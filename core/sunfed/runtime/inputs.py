@@ -59,7 +59,7 @@ class InputSpec(NamedTuple):
             with one_blas_thread():
                 scores = iter(logits(self.inputs(good)) if good else ())
             for place, values in batch:
-                yield place if values is None else _verdict(place, next(scores), labels)
+                yield place if values is None else verdict(place, next(scores), labels)
 
     def read(self, items: Iterable[Any]) -> Iterator[Sample]:
         """An item is a path to a file or a folder, a file's bytes, or an array."""
@@ -125,7 +125,7 @@ class InputSpec(NamedTuple):
             yield Prediction(source), array.reshape(self.shape)
 
 
-def _verdict(place: Prediction, logits: np.ndarray, labels: Sequence[str]) -> Prediction:
+def verdict(place: Prediction, logits: np.ndarray, labels: Sequence[str]) -> Prediction:
     if not np.isfinite(logits).all():
         return place._replace(error="the model's output overflows. Give values in the units that it was trained on")
     best = int(logits.argmax())

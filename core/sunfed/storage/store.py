@@ -60,12 +60,17 @@ class Store:
         self._outdated = 0 < version < VERSION
         self._state: dict[str, dict[str, Record | None]] = defaultdict(dict)
         self._history: list[Row] = []
+        self._replacing: dict[tuple[str, str, float], Keyed] = {}
 
     def save(self, owner: str, key: str, record: Record | None) -> None:
         self._state[owner][key] = record
 
     def log(self, owner: str, at_s: float, record: Keyed) -> None:
         self._history.append(Row(owner, at_s, record))
+
+    def log_over(self, owner: str, at_s: float, record: Keyed) -> None:
+        """Log a row in place of the one with the same kind, owner and time."""
+        self._replacing[record.KEY, owner, at_s] = record
 
     def load(self, owner: str, prefix: str = "") -> dict[str, Any]:
         """Return each key's record as plain data, for its machine to validate."""
@@ -115,7 +120,7 @@ class Store:
 
     @property
     def dirty(self) -> bool:
-        return bool(self._state or self._history)
+        return bool(self._state or self._history or self._replacing)
 
     def commit(self) -> None:
         changes = [(owner, key, record) for owner, keys in self._state.items() for key, record in keys.items()]
@@ -126,11 +131,15 @@ class Store:
             self._db.executemany("INSERT OR REPLACE INTO state VALUES (?, ?, ?)", state)
             self._db.executemany("DELETE FROM state WHERE owner = ? AND key = ?", gone)
             self._db.executemany("INSERT INTO history VALUES (?, ?, ?, ?)", history)
+            for place, record in self._replacing.items():
+                self._db.execute("DELETE FROM history WHERE kind = ? AND owner = ? AND at_s = ?", place)
+                self._db.execute("INSERT INTO history VALUES (?, ?, ?, ?)", (*place, record.pack()))
             if self._outdated:  # from now on it holds records that an earlier release cannot read
                 self._db.execute(f"PRAGMA user_version = {VERSION}")
         self._outdated = False
         self._state.clear()
         self._history.clear()
+        self._replacing.clear()
 
     def trim(self, most: int) -> None:
         """Forget all but the newest rows of the history that is not committed."""

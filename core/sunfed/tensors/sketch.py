@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sunfed.config import thresholds
+from sunfed.config.classes import ClassSettings
 from sunfed.errors import PeerError
 from sunfed.tensors.codec import CLASSES, Tensors, pack_names, unpack_names
 from sunfed.tensors.moments import Moments
@@ -25,12 +26,14 @@ class Sketch:
     rest: np.ndarray
 
     @classmethod
-    def of(cls, moments: Moments, groups: np.ndarray | None = None) -> "Sketch":
+    def of(cls, moments: Moments, groups: np.ndarray | None = None, rank: int | None = None) -> "Sketch":
+        """Give a `rank` only for statistics that never leave their machine."""
         samples, width = int(moments.counts.sum()), moments.sums.shape[1]
         means = moments.sums / moments.counts[:, None]
         covariance = moments.scatter() / max(samples, 1)
         variance = covariance.diagonal().clip(min=0)
-        directions = _leading_directions(covariance, variance, thresholds.sketch_rank(samples, width))
+        rank = thresholds.sketch_rank(samples, width) if rank is None else rank
+        directions = _leading_directions(covariance, variance, rank)
         rest = (variance - np.square(directions).sum(axis=0)).clip(min=0)
         groups = moments.counts if groups is None else np.clip(groups, 1, moments.counts)
         return cls(moments.classes, moments.counts, groups, means, directions, rest)
@@ -75,6 +78,18 @@ class Sketch:
             "deviation": deviation,
             "rest": self.rest.astype(np.float32),
         }
+
+    def renamed(self, settings: ClassSettings) -> "Sketch":
+        """How the parts of a merged class differ joins the scatter within it."""
+        if (classes := settings.names(self.classes)) == self.classes:
+            return self
+        members = np.array([[settings.name(old) == new for old in self.classes] for new in classes], np.int64)
+        members = members.reshape(len(classes), len(self.classes))
+        counts, merged = members @ self.counts, members[members.sum(axis=1) > 1].any(axis=0)
+        means = (members * self.counts) @ self.means / counts[:, None]
+        gaps = (self.means - members.T @ means) * np.sqrt(self.counts / max(counts.sum(), 1))[:, None]
+        directions = np.concatenate([self.directions, gaps[merged]], dtype=np.float32)
+        return Sketch(classes, counts, members @ self.groups, means, directions, self.rest)
 
     def variance(self) -> np.ndarray:
         """Of each feature, within a class."""

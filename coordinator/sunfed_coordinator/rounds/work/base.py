@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from sunfed.protocol.messages import Offer
 from sunfed.protocol.model_card import Slot
 from sunfed_coordinator.courses.base import Course, Offers, RoundRequest
+from sunfed_coordinator.state.desk import DESK
 from sunfed_coordinator.state.fleet import Pending
 from sunfed_coordinator.state.progress import Aggregate, Aggregated, ClientUpdate, GlobalState
 from sunfed_coordinator.state.versions import Version
@@ -53,8 +54,10 @@ class WorkKind:
 
 
 def stored_statistics(course: Course, nodes: Collection[str]) -> list[ClientUpdate]:
-    roster = course.roster
-    return [
+    """Those of these nodes, and the desk's, which takes part in no round."""
+    roster, labels = course.roster, course.roster.desk.labels
+    desk = labels.statistics if labels.generation == course.progress.generation else None
+    return ([ClientUpdate(node=DESK, blob=desk, classes=tuple(labels.by_class))] if desk else []) + [
         ClientUpdate(
             node=node,
             blob=blob,

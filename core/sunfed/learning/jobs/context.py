@@ -1,17 +1,19 @@
 """What a worker's jobs share: the task's data, decoded blobs, and the engines, each made when first needed."""
 
+import logging
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from sunfed.config.classes import ClassSettings
 from sunfed.config.task import Shard, WorkerConfig
 from sunfed.data.dataset import Dataset, Split, Task, first_of_each_class
 from sunfed.data.partition import deal
 from sunfed.data.sample_index import SampleIndex, Samples
 from sunfed.data.tasks import open_task
-from sunfed.errors import InputError
+from sunfed.errors import InputError, PeerError
 from sunfed.learning.features.cache import FeatureCache
 from sunfed.learning.features.source import FeatureSource
 from sunfed.protocol.jobs import Held
@@ -24,6 +26,8 @@ from sunfed.tensors.codec import CLASSES, Tensors
 if TYPE_CHECKING:
     from sunfed.learning.features.extractor import Extractor
     from sunfed.learning.torch_backend.engine import Engine
+
+logger = logging.getLogger(__name__)
 
 
 class JobContext:
@@ -38,7 +42,9 @@ class JobContext:
         self.shared, self.compresses_updates = shared, compresses_updates
         self.worker_config, self.blobs, self.folder = worker_config, blobs, Path(worker_config.folder)
         self.model = lru_cache(maxsize=3)(self.read)  # the nodes of a round all start from the same ones
-        self._datasets: dict[Split, Dataset] = {}
+        self._classes = ClassSettings()
+        self._listed: dict[Split, Dataset] = {}
+        self._datasets: dict[Split, Dataset] = {}  # the same, under the fleet's names for the classes
         self._shards: dict[int, list[np.ndarray]] = {}  # by fleet size
         self._samples: dict[Shard | None, tuple[str | None, Samples]] = {}
 
@@ -71,23 +77,40 @@ class JobContext:
 
     def dataset(self, split: Split) -> Dataset:
         if split not in self._datasets:
-            self._datasets[split] = self.task.load(split)
+            if split not in self._listed:
+                self._listed[split] = self.task.load(split)
+            self._datasets[split] = self._listed[split].renamed(self._classes)
         return self._datasets[split]
 
+    def follow(self, classes: ClassSettings) -> None:
+        if classes != self._classes:
+            self._classes = classes
+            self._datasets.clear()
+            self._samples.clear()
+
     def list_again(self) -> None:
-        for known in (self._datasets, self._shards, self._samples):
+        for known in (self._listed, self._datasets, self._shards, self._samples):
             known.clear()
 
     def rows(self, shard: Shard | None) -> np.ndarray:
-        settings, data = self.worker_config.task, self.dataset("train")
-        if shard is None:
-            return first_of_each_class(data.labels, settings.per_class)
-        if shard.of not in self._shards:
+        """They are dealt by the data's own classes, so that renaming one moves no sample to another node."""
+        settings, kept, data = self.worker_config.task, self.dataset("train").kept, self._listed["train"]
+        if shard and shard.of not in self._shards:
             self._shards[shard.of] = deal(data, shard.of, settings, self.worker_config.seed)
-        return self._shards[shard.of][shard.index]
+        rows = self._shards[shard.of][shard.index] if shard else first_of_each_class(data.labels, settings.per_class)
+        return rows[kept[rows]]
 
     def ledger(self, digest: str | None) -> SampleIndex:
         return SampleIndex.unpack(self.read(digest)) if digest else SampleIndex()
+
+    def is_intact(self, digest: str | None) -> bool:
+        try:
+            if digest:
+                self.read(digest)
+        except (FileNotFoundError, PeerError) as error:
+            logger.warning("A record of the samples is damaged, and is made again: %s", error)
+            return False
+        return True
 
     def samples(self, shard: Shard | None, index: str | None) -> Samples:
         if shard not in self._samples or self._samples[shard][0] != index:

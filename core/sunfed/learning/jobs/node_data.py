@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sunfed.config.task import Shard, TaskSettings, folder_fault
+from sunfed.config.task import FOLDER_TASKS, Shard, TaskSettings, folder_fault
 from sunfed.data.bursts import LONGEST_BURST
 from sunfed.data.disclosure import DisclosureLog, next_change
 from sunfed.data.images import class_folders
@@ -15,8 +15,6 @@ from sunfed.learning.features.cache import FeatureCache
 from sunfed.learning.features.source import FeatureSource
 from sunfed.learning.jobs.context import JobContext
 from sunfed.protocol.jobs import DataSummary, GenerationUploads
-
-FOLDER_TASKS = ("folder", "cifar10")
 
 
 def summarise_data(

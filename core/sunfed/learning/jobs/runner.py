@@ -6,7 +6,7 @@ from sunfed.config.task import Shard, WorkerConfig
 from sunfed.data.dataset import Split
 from sunfed.data.tasks import MLP
 from sunfed.errors import PeerError
-from sunfed.learning.jobs import check, evaluate, head, scan, statistics, train
+from sunfed.learning.jobs import check, evaluate, head, labels, scan, statistics, train
 from sunfed.learning.jobs.context import JobContext
 from sunfed.learning.schedule import Stop
 from sunfed.protocol.jobs import (
@@ -15,6 +15,7 @@ from sunfed.protocol.jobs import (
     Create,
     Created,
     Evaluate,
+    ReadLabels,
     ScanData,
     WorkerJob,
     WorkerResult,
@@ -46,6 +47,8 @@ class JobRunner:
         Raises InputError for a fault in local settings or files, and PeerError for one in what was received.
         """
         context = self.context
+        if not isinstance(job, Apply):
+            context.follow(job.classes)
         match job:
             case WorkJob():
                 context.require_task(job.card)
@@ -61,6 +64,9 @@ class JobRunner:
             case Evaluate():
                 context.require_task(job.card)
                 return evaluate.run(context, job)
+            case ReadLabels():
+                context.list_again()
+                return labels.run(context, job)
 
     def train(self, requests: Sequence[train.Request]) -> Iterator[WorkResult]:
         """Do several training jobs at once."""
@@ -73,7 +79,7 @@ class JobRunner:
         else:
             from sunfed.learning.torch_backend.creation import create
         present = [split for split in SPLITS if context.task.has(split)]
-        classes = sorted({name for split in present for name in context.dataset(split).classes})
+        classes = sorted(job.classes.names(name for split in present for name in context.dataset(split).classes))
         card, model = create(
             context.worker_config.task.name, context.task.design, classes, job.recipe, context.worker_config.seed
         )

@@ -5,13 +5,11 @@ import logging
 import numpy as np
 
 from sunfed.config import thresholds
-from sunfed.config.task import Shard
+from sunfed.config.task import FOLDER_TASKS, Shard
 from sunfed.data.dataset import UNREADABLE
 from sunfed.data.disclosure import DisclosureLog
-from sunfed.errors import PeerError
 from sunfed.learning.jobs.context import JobContext
 from sunfed.learning.jobs.node_data import (
-    FOLDER_TASKS,
     disclosure_log,
     require_data,
     summarise_data,
@@ -33,12 +31,12 @@ def run(context: JobContext, job: ScanData, shard: Shard | None) -> DataSummary:
         classes = tuple(data.classes[label] for label in np.unique(labels))
         counted = DataSummary(samples=len(labels), classes=classes, picture_pixels=data.picture_pixels(rows))
         return counted.changed(books=job.stock.books)  # what was released stays known
-    digest = job.stock.ledger if _is_intact(context, job.stock.ledger) else None
+    digest = job.stock.ledger if context.is_intact(job.stock.ledger) else None
     old = context.ledger(digest)
     if (index := old.extended(data, rows, job.held_out)) is not old:
         require_data(task, filled=UNREADABLE in index.keys)
         digest = context.keep(index.pack()).digest
-    books = (_mended(context, uploads) for uploads in job.stock.books if _is_intact(context, uploads.releases))
+    books = (_mended(context, uploads) for uploads in job.stock.books if context.is_intact(uploads.releases))
     summary = summarise_data(context, shard, digest, tuple(books), job.features)
     if summary.held_back != job.stock.held_back and summary.held_back:
         logger.info("Held back until they have more new samples: %s", ", ".join(summary.held_back[:20]))
@@ -47,19 +45,7 @@ def run(context: JobContext, job: ScanData, shard: Shard | None) -> DataSummary:
 
 def _mended(context: JobContext, uploads: GenerationUploads) -> GenerationUploads:
     """Damaged statistics are summed again, as far from the earlier uploads as any others."""
-    if _is_intact(context, uploads.sums) and _is_intact(
-        context, uploads.statistics.digest if uploads.statistics else None
-    ):
+    if context.is_intact(uploads.sums) and context.is_intact(uploads.statistics.digest if uploads.statistics else None):
         return uploads
     emptied = disclosure_log(context, uploads).followed_by(DisclosureLog())
     return uploads.changed(releases=context.write(emptied.pack()).digest, statistics=None, sums=None)
-
-
-def _is_intact(context: JobContext, digest: str | None) -> bool:
-    try:
-        if digest:
-            context.read(digest)
-    except (FileNotFoundError, PeerError) as error:
-        logger.warning("A record of this node's samples is damaged, and is made again: %s", error)
-        return False
-    return True

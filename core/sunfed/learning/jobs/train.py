@@ -42,6 +42,7 @@ def _suits_numpy(job: WorkJob) -> bool:
 def _prepare(context: JobContext, job: WorkJob, shard: Shard | None, stop: Stop | None) -> mlp.Item:
     assert job.config
     context.require_task(job.card)
+    context.follow(job.classes)
     head, tuning = job.models["head"].blob if job.card.split_head else None, job.tuning or Tuning()
     train = Train(
         card=job.card,

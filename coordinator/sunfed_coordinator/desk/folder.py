@@ -1,0 +1,64 @@
+"""The coordinator's `task.data`: labelled pictures in train/<class>/, and those that wait in review/<node>/."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from datetime import datetime, timezone
+from pathlib import Path
+
+from sunfed.config.review import INBOX, SKIPPED, Origin
+from sunfed.config.task import IMAGE_SUFFIXES
+from sunfed.protocol.messages import Picture
+from sunfed.storage.blobs import write_atomically
+from sunfed_coordinator.state.desk import Listing
+
+MAX_WAITING = 2000  # pictures of one node
+SUFFIXES = {b"\xff\xd8\xff": ".jpg", b"\x89PN": ".png"}
+
+
+class DeskFolder:
+    def __init__(self, root: Path) -> None:
+        self.root, self.train, self.inbox, self.skipped = root, root / "train", root / INBOX, root / SKIPPED
+
+    def listing(self) -> Listing:
+        labelled, waiting, stamp = list(pictures(self.train)), list(pictures(self.inbox)), hashlib.sha256()
+        for entry in sorted(labelled + waiting, key=lambda entry: entry.path):
+            try:
+                status = entry.stat()
+            except OSError:  # it has just been moved, which the next listing will show
+                continue
+            stamp.update(os.fsencode(entry.path) + f" {status.st_size} {status.st_mtime_ns}\n".encode())
+        stamp.update(bytes([self.train.is_dir()]))
+        return Listing(stamp=stamp.hexdigest(), labelled=len(labelled), waiting=len(waiting))
+
+    def receive(self, node: str, picture: Picture) -> str:
+        """Put a picture in the inbox, unless it has come before. Return why it cannot be taken, if it cannot."""
+        if not (suffix := SUFFIXES.get(picture.data[:3])):
+            return "it is neither JPEG nor PNG"
+        taken = datetime.fromtimestamp(picture.taken_s, timezone.utc).strftime("%Y%m%dT%H%M%SZ")
+        name, folder = Origin(node, taken, picture.reason).file_name(picture.key, suffix), self.inbox / node
+        try:
+            places = [folder, self.skipped / node, *(self.train.iterdir() if self.train.is_dir() else ())]
+            if any((place / name).exists() for place in places):
+                return ""
+            self.inbox.mkdir(exist_ok=True)  # and not its parents: a disk that is away must not be written over
+            folder.mkdir(exist_ok=True)
+            if sum(1 for _ in pictures(folder)) >= MAX_WAITING:
+                return f"{MAX_WAITING} of its pictures wait already. Label them with `sunfed review`"
+            write_atomically(folder / name, picture.data)
+        except OSError as error:
+            return f"the coordinator cannot write to its task.data: {error.strerror}"
+        return ""
+
+
+def pictures(folder: Path | str) -> Iterator[os.DirEntry[str]]:
+    """Yield the pictures below a folder. One that cannot be listed has none; the worker says what is wrong with it."""
+    try:
+        entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]
+    except OSError:
+        return
+    for entry in entries:
+        if entry.name.lower().endswith(IMAGE_SUFFIXES) and not entry.is_dir():
+            yield entry
+        elif entry.is_dir(follow_symlinks=isinstance(folder, Path)):  # a class may be a link, as the worker has it
+            yield from pictures(entry.path)
