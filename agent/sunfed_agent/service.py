@@ -4,13 +4,14 @@ import logging
 import threading
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 from sunfed import formatting
 from sunfed.config.radio import Radio
 from sunfed.errors import Restart
-from sunfed.protocol.events import Reconfigured
+from sunfed.protocol.events import Machine, Reconfigured
 from sunfed.protocol.history import KEPT_DAYS, NODE_ROWS, WHOLE_ROWS, Inferred, Slept, Turn
 from sunfed.records import Record
 from sunfed.service import run_lock
@@ -20,8 +21,11 @@ from sunfed_agent.board.cost_tables import chosen_table, note_table
 from sunfed_agent.board.flashed_backbone import FlashedBackbone
 from sunfed_agent.board.suspend import Suspender
 from sunfed_agent.control.data_cap import REPORT_S
+from sunfed_agent.node import data_watch
+from sunfed_agent.node.data_watch import DataWatch
 from sunfed_agent.node.machine import Node
 from sunfed_agent.node.resources import NodeSetup
+from sunfed_agent.node.station import FramesChanged, StationSender
 from sunfed_agent.node.telemetry import TelemetrySender
 from sunfed_agent.node.with_sensor import SensingNode
 from sunfed_agent.power.sensor import Sensor
@@ -64,7 +68,15 @@ def serve(settings: AgentSettings, make_sensor: Callable[[float], Sensor]) -> No
         if settings.power.source not in ("mains", "trace"):
             logger.warning("This node will not suspend to save its battery until `sunfed doctor` has seen it wake")
     note_table(service.store, settings.name, profile)
-    setup = NodeSetup(settings.name, budget, profile, lambda _turn: radio, settings.serving.enabled)
+    setup = NodeSetup(
+        settings.name,
+        budget,
+        profile,
+        lambda _turn: radio,
+        settings.serving.enabled,
+        settings.has_labels,
+        bool(settings.shard),
+    )
     node = Node(setup, service.saved())
     flashed = FlashedBackbone(Path(settings.backbone_file))
     node.state = flashed.added_to(node.state, service.blobs)
@@ -72,12 +84,21 @@ def serve(settings: AgentSettings, make_sensor: Callable[[float], Sensor]) -> No
     node.resources.backoff = node.resources.backoff.lifted()  # and so does whoever has mended a fault
     upkeep = Upkeep(service, settings.name, profile.row("forward", 64).extra_w)
     service.poll(upkeep.rows, REPORT_S)
+    if settings.task.data:
+        service.poll(DataWatch(settings.task.data).changes, data_watch.LOOK_S)
     now_s, release = service.clock.now_s(), version("sunfed")
     with (
         run_lock.announced(folder),
         closing(make_sensor(now_s)) as sensor,
         closing(
-            Watcher(settings.name, folder, settings.serving, settings.worker_config(), upkeep.note_inference)
+            Watcher(
+                settings.name,
+                folder,
+                settings.serving,
+                settings.worker_config(),
+                upkeep.note_inference,
+                settings.review.frames_per_day,
+            )
         ) as watcher,
     ):
 
@@ -92,10 +113,23 @@ def serve(settings: AgentSettings, make_sensor: Callable[[float], Sensor]) -> No
             return True
 
         service.sleep = sleep
-        watcher.start()
         logger.info("Node %s, release %s, with %s costs for %s", settings.name, release, profile.source, profile.board)
         sensing = SensingNode(node, sensor, now_s, lambda: service.disk.fault)
-        service.run(TelemetrySender(sensing, node, release, service.saved(), now_s), _log, running)
+        station = watcher.status if settings.serving.enabled else None
+        machine: Machine = TelemetrySender(sensing, node, release, service.saved(), now_s, station)
+        if settings.serving.folder:
+            machine = _with_station(machine, node, settings, service, watcher)
+        watcher.start()
+        service.run(machine, _log, running)
+
+
+def _with_station(machine: Machine, node: Node, settings: AgentSettings, service: Service, watcher: Watcher) -> Machine:
+    limits = settings.serving.counts, settings.review.frames_per_day
+    sender = StationSender(machine, service.saved(), watcher.outbox, *limits, node.resources.spare_bytes)
+    watcher.room = lambda: sender.room(service.clock.now_s())
+    watcher.changed = partial(service.post, Reconfigured(FramesChanged()))
+    watcher.refusal = lambda: sender.cursor.refusal
+    return sender
 
 
 def _log(row: Record) -> None:

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from sunfed.config.loader import Location, NameOrLocation
 from sunfed.config.methods import WithMethod
 from sunfed.config.radio import RadioSettings
+from sunfed.config.review import ReviewSettings
 from sunfed.config.task import ComputeSettings, Shard, TaskSettings, WorkerConfig
 from sunfed.records import Name
 from sunfed.service.mqtt import BrokerSettings
@@ -38,12 +39,24 @@ class AgentSettings(WithMethod):
     shard: Shard | None = None
     compute: ComputeSettings = ComputeSettings()
     serving: ServingSettings = ServingSettings()
+    review: ReviewSettings = ReviewSettings()
 
     @model_validator(mode="after")
     def _has_mains_if_needed(self) -> "AgentSettings":
         if self.budget.rule == "mains" and self.power.source != "mains":
             raise ValueError(f'method = "{self.method}" needs power.source = "mains". Choose another method')
         return self
+
+    @model_validator(mode="after")
+    def _has_frames_to_review(self) -> "AgentSettings":
+        if self.review.frames_per_day and not self.serving.folder:
+            raise ValueError("review.frames_per_day is set, and serving.folder is not. Give the camera's folder")
+        return self
+
+    @property
+    def has_labels(self) -> bool:
+        """A camera station needs none."""
+        return bool(self.task.data or self.task.name != "folder" or not self.serving.enabled)
 
     def worker_config(self) -> WorkerConfig:
         """The worker and the serving child share it, and so their engines."""

@@ -9,7 +9,8 @@ from typing import Literal
 from pydantic import Field, model_validator
 
 from sunfed.config.loader import Table, known_part, leaves, merge, parse_overrides, read_toml, validate
-from sunfed.config.task import TABLE_TASKS, ComputeSettings, TaskSettings, folder_fault
+from sunfed.config.review import ReviewSettings
+from sunfed.config.task import FOLDER_TASKS, TABLE_TASKS, ComputeSettings, TaskSettings, folder_fault
 from sunfed.errors import InputError
 from sunfed_agent.control.settings import BudgetSettings
 from sunfed_coordinator.state.trial import Trial
@@ -35,6 +36,7 @@ class Scenario(Trial):
     link: LinkSettings = LinkSettings()
     budget: BudgetSettings = BudgetSettings()
     compute: ComputeSettings = ComputeSettings()
+    review: ReviewSettings = ReviewSettings()
 
     @property
     def has_overheads(self) -> bool:
@@ -62,6 +64,21 @@ class Scenario(Trial):
             )
         if fault := next(filter(None, map(folder_fault, folders)), ""):
             raise ValueError(f"fleet.data: {fault}")
+        return self
+
+    @model_validator(mode="after")
+    def _frames_need_a_desk(self) -> "Scenario":
+        if self.fleet.labelled:
+            if self.review.frames_per_day or self.fleet.frame_days:
+                key = "review.frames_per_day" if self.review.frames_per_day else "fleet.frame_days"
+                raise ValueError(f"{key} is set, but labelled nodes have no frames. Set fleet.labelled = false")
+        elif self.task.name not in FOLDER_TASKS or not self.task.data:
+            raise ValueError("fleet.labelled = false needs pictures. Set task.name = 'folder', and task.data")
+        elif self.recipe.course != "staged" or not self.course.desk_labels:
+            raise ValueError(
+                "fleet.labelled = false leaves labels at the desk alone. Only method = 'sunfed' learns from those, "
+                "and only with course.desk_labels"
+            )
         return self
 
     @model_validator(mode="after")

@@ -19,6 +19,7 @@ from sunfed.protocol.events import (
     Fetched,
     Log,
     Received,
+    Reconfigured,
     Save,
     Send,
     Stop,
@@ -51,7 +52,7 @@ from sunfed_agent.node import job_builder
 from sunfed_agent.node.offer import OpenOffer
 from sunfed_agent.node.resources import NodeSetup, Resources
 from sunfed_agent.node.running_job import JobOutcome, RunningJob
-from sunfed_agent.node.state import Assignment, NodeState
+from sunfed_agent.node.state import Assignment, DataChanged, NodeState
 from sunfed_agent.node.work.table import WORK
 from sunfed_agent.power.sensor import Reading
 
@@ -107,6 +108,8 @@ class Node(Timed):
             case Damaged(holder, digest) if assignment and (self.serves(digest) or holder == COORDINATOR):
                 what = "the coordinator's copy of the model" if holder == COORDINATOR else "its update"
                 self._decline(assignment, f"{what} is damaged or gone")
+            case Reconfigured(DataChanged()):
+                self.resources.request_scan(at_once=True)
             case Undecodable(_, problem):
                 self._open_offer.silence = f"the coordinator's messages cannot be read: {problem}"
         self._advance()
@@ -119,7 +122,9 @@ class Node(Timed):
         free, open_offer.unanswered = not (assignment or self.running.job), 0
         match message:
             case Standby() if open_offer.hear(message):
-                self._retry_at_s = self._now_s + STANDING_S
+                # An offer that follows a delivery asks for no model, so the next one must come when it may.
+                asks_at_s = open_offer.serving_at_s if open_offer.offer and not open_offer.offer.serving else math.inf
+                self._retry_at_s = min(self._now_s + STANDING_S, max(asks_at_s, self._now_s + FIRST_RETRY_S))
             case Pass() if offer := open_offer.hear(message):
                 turn = Turn(round=message.round, margin_j=offer.margin_j, reason=offer.reason or "not invited")
                 self._end_turn(turn, could_work=offer.cost_j is not None)
@@ -171,7 +176,7 @@ class Node(Timed):
             resources.learn(surveyed_s=None)
         match result:
             case DataSummary():
-                if resources.local.problem:
+                if resources.local.problem or (self._open_offer.offer and result != resources.local.stock):
                     self._offer_again()
                 self._note_data(result, surveyed_s=self._now_s, problem="", problem_code="")
             case Failed() if isinstance(job, ScanData):
@@ -294,7 +299,7 @@ class Node(Timed):
         if self._due(opening_s + window.OPEN_S):
             self._end_turn(open_offer.lapsed(), could_work=True)
             return self._await_window()
-        if (not open_offer.offer or self.resources.local.problem) and self.resources.scan_is_due():
+        if self.resources.scan_is_due(has_offer=open_offer.offer is not None):
             return self._out.append(self.running.start(job_builder.scan_job(self.resources.local)))
         if open_offer.is_outdated(self.state, self.deployed):
             self._ask_at_once()

@@ -12,7 +12,7 @@ from sunfed.protocol import codes
 from sunfed.protocol.backoff import Backoff
 from sunfed.protocol.events import Action, Log, Save
 from sunfed.protocol.history import Hour
-from sunfed.protocol.jobs import Cost
+from sunfed.protocol.jobs import Cost, DataSummary
 from sunfed.protocol.messages import FeatureStatus, Offer
 from sunfed.units import DAY_S, HOUR_S
 from sunfed_agent.control import window
@@ -38,6 +38,8 @@ class NodeSetup:
     profile: Profile
     radio: Callable[[int], Radio]  # the link during a given turn
     serves: bool = True  # fetch each adopted model, for inference, even when sitting out
+    has_labels: bool = True  # False for a camera station with no `task.data`
+    is_shard: bool = False
 
 
 class Choice(NamedTuple):
@@ -56,7 +58,14 @@ class Resources:
         self.worker = WorkerState()
         self.reading, self.now_s = Reading(None, None, None, None), 0.0
         self.local: LocalState = LocalState.model_validate(saved.get("knowledge", {}))
+        if not setup.has_labels:  # what it has released stays known, should labels come again
+            self.local = self.local.changed(
+                stock=DataSummary(ledger=self.local.stock.ledger, books=self.local.stock.books),
+                problem="",
+                problem_code="",
+            )
         self._know(self.local)
+        self._files_changed = False  # since the last scan
         self.backoff = Backoff.model_validate(saved.get("setbacks", {}))
 
     def observe(self, reading: Reading, now_s: float, work_w: float) -> None:
@@ -76,6 +85,7 @@ class Resources:
 
     def learn(self, **fields: Any) -> None:
         local = self.local.changed(**fields)
+        self._files_changed &= not fields.get("surveyed_s")
         if local.crashed_batch and self.now_s - local.crashed_s >= WARY_S:
             local = local.changed(crashed_batch=None)
         if local.changed(surveyed_s=None) == self.local.changed(surveyed_s=None):  # as most scans find
@@ -94,12 +104,15 @@ class Resources:
             self.backoff = backoff
             self._act(Save("setbacks", backoff))
 
-    def request_scan(self) -> None:
-        """Make a scan due, though not before there is energy for it."""
+    def request_scan(self, at_once: bool = False) -> None:
+        """Make a scan due, though not before there is energy for it. `at_once` is even while an offer stands."""
+        self._files_changed |= at_once
         if (surveyed_s := self.local.surveyed_s) is not None:
             self.local = self.local.changed(surveyed_s=surveyed_s - SCAN_S)
 
-    def scan_is_due(self) -> bool:
+    def scan_is_due(self, has_offer: bool = False) -> bool:
+        if not self._setup.has_labels or (has_offer and not (self.local.problem or self._files_changed)):
+            return False
         surveyed_s = self.local.surveyed_s
         every_s = DATA_AWAY_SCAN_S if self.local.problem_code == codes.NO_DATA else SCAN_S
         return surveyed_s is None or (self.now_s - surveyed_s >= every_s and self.margin().energy_j > 0)
@@ -176,6 +189,7 @@ class Resources:
             serving=serving,
             features=self._features(),
             classes=None if introduced else summary.classes,
+            is_shard=self._setup.is_shard,
             works=tuple(WORK),
             expires_in_s=opened_s + window.OPEN_S - self.now_s,
             next_in_s=min(max(0.0, self.budget.opening_s(earliest_s) - self.now_s), 365 * DAY_S),

@@ -63,3 +63,7 @@ class OutboxCursor(Record):
     unanswered: bool = False  # a report had to be repeated
     told: str = ""  # why the coordinator has no work for this node
     told_code: str = ""
+
+
+class DataChanged(Record):
+    """Files have come or gone in the node's labelled data."""

@@ -6,7 +6,7 @@ is answering, so an outage costs one small report at a time.
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgpack
@@ -36,6 +36,7 @@ from sunfed.protocol.messages import (
     Noted,
     Report,
     Standby,
+    StationStatus,
     Status,
 )
 from sunfed.records import Keyed, Record
@@ -64,9 +65,18 @@ class Entry(Record):
 class TelemetrySender(Wrapper):
     """Give it a row to log as `Reconfigured(row)`."""
 
-    def __init__(self, machine: Machine, node: Node, release: str, saved: Mapping[str, Any], now_s: float) -> None:
+    def __init__(
+        self,
+        machine: Machine,
+        node: Node,
+        release: str,
+        saved: Mapping[str, Any],
+        now_s: float,
+        station: Callable[[], StationStatus] | None = None,
+    ) -> None:
         super().__init__(machine)
         self._machine, self._node, self._release = machine, node, release
+        self._station, self._reported_model = station, node.deployed
         self._cursor = OutboxCursor.model_validate(saved.get(JOURNAL, {"identity": _identity(now_s)}))
         rows = sorted((int(key.removeprefix(OUTBOX)), value) for key, value in saved.items() if key.startswith(OUTBOX))
         self._outbox = {number: (row["at_s"], row["kind"], row["packed"]) for number, row in rows}
@@ -115,7 +125,8 @@ class TelemetrySender(Wrapper):
             self._out.append(action)
             if isinstance(action, Log):
                 self._keep(action.record)
-        if self._answering and self._awaited is None and self._fault()[0] != self._reported:
+        has_news = self._fault()[0] != self._reported or (self._station and self._node.deployed != self._reported_model)
+        if self._answering and self._awaited is None and has_news:
             self._hasten()
         if now_s >= self._due_s:
             self._report()
@@ -166,7 +177,7 @@ class TelemetrySender(Wrapper):
     def _report(self) -> None:
         repeated, now_s, first = self._awaited is not None, self._now_s, self._cursor.first
         self._answering &= not repeated
-        status, self._reported = self._status(), self._fault()[0]
+        status, self._reported, self._reported_model = self._status(), self._fault()[0], self._node.deployed
         waiting = self._outbox.values() if self._answering and not self._is_thrifty() else ()
         rows = tuple(
             (round(max(0.0, now_s - at_s)), kind, packed)
@@ -194,6 +205,7 @@ class TelemetrySender(Wrapper):
         resources, now_s = self._node.resources, self._now_s
         reading, margin, local = resources.reading, resources.margin(), resources.local
         spent = "the month's data allowance is spent" if resources.spare_bytes() <= 0 else ""
+        deployed = self._node.deployed
         code, fault = self._fault()  # it comes first, so that it shows at night too
         return Status(
             release=self._release[:64],
@@ -208,6 +220,7 @@ class TelemetrySender(Wrapper):
             monthly_bytes=resources.allowance.monthly_bytes,
             held_back=tuple(name[:64] for name in local.stock.held_back[:MAX_HELD_BACK]),
             code=code,
+            station=self._station().changed(model=deployed and deployed.model) if self._station else None,
             asleep=now_s < self._asleep_until_s,
             next_in_s=self._next_report_s() - now_s,
         )

@@ -2,10 +2,12 @@
 
 import os
 import sqlite3
+import time
 from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 
 MAX_WAITING = 5000  # files that one look takes in hand, so that memory does not grow with a backlog
+FUTURE_NS = 60 * 10**9  # one file with a later time than this must not hide a dead camera
 
 Stamp = tuple[int, int]  # size and time of change. They are only compared for equality, since a board's clock jumps
 
@@ -14,6 +16,7 @@ class Arrivals:
     def __init__(self, folder: Path, database: Path, ignored: Container[str]) -> None:
         self._folder, self._ignored = folder, ignored
         self._waiting: dict[str, Stamp] = {}
+        self.newest_ns: int | None = None  # the latest time of change that any file has had
         try:
             self._db = _open(database)
         except sqlite3.DatabaseError:  # without it, files are merely classified again
@@ -27,6 +30,8 @@ class Arrivals:
         for path, stamp in self._files(suffixes):
             done = self._db.execute("SELECT size, changed_ns FROM done WHERE path = ?", (os.fsencode(path),)).fetchone()
             known += done is not None
+            if (self.newest_ns or 0) < stamp[1] < time.time_ns() + FUTURE_NS:
+                self.newest_ns = stamp[1]
             if done != stamp and not os.access(path, os.R_OK):
                 stamp = (-1, stamp[1])  # so that it counts as changed once its permissions are mended
             if done == stamp:

@@ -44,6 +44,8 @@ class ServingChild:
                     if (first := self._receive(child, Unavailable)) is not READY:
                         raise Unavailable(first)
                     while (answer := self._receive(child, Crashed)) is not DONE:
+                        if isinstance(answer, str):
+                            raise Unavailable(answer)
                         prediction = Prediction(*answer)
                         samples += prediction.error is None
                         take(prediction)

@@ -12,13 +12,18 @@ from typing import Any
 
 from sunfed.config.task import IMAGE_SUFFIXES, TABLE_SUFFIXES, WorkerConfig
 from sunfed.errors import InputError
-from sunfed.ipc.serving_messages import Request, ServingInit
+from sunfed.ipc.serving_messages import FrameLogInit, Request, ServingInit
 from sunfed.protocol.jobs import Deployed
+from sunfed.protocol.messages import StationStatus
 from sunfed.runtime.predictions import Prediction
+from sunfed.storage import frame_log
 from sunfed.storage.store import FILE_NAME, Store
+from sunfed.units import HOUR_S
 from sunfed_agent.serving.arrivals import Arrivals, Stamp
 from sunfed_agent.serving.calls import Calls
 from sunfed_agent.serving.child import Crashed, ServingChild, Unavailable
+from sunfed_agent.serving.health import Health
+from sunfed_agent.serving.outbox import FrameOutbox
 from sunfed_agent.serving.results import Results
 from sunfed_agent.serving.settings import ServingSettings
 
@@ -40,9 +45,21 @@ class Watcher:
         settings: ServingSettings,
         worker_config: WorkerConfig,
         note: Callable[[int, float], None],
+        frames_per_day: int = 0,
     ) -> None:
         self._name, self._state, self._settings = name, state, settings
-        init = ServingInit(worker_config=worker_config, blobs=str(self._state / "blobs"))
+        self.outbox, frames = FrameOutbox(state / frame_log.FILE_NAME), None
+        if settings.folder and (settings.counts or frames_per_day):
+            room_bytes = settings.features_mb * 1e6
+            frames = FrameLogInit(path=str(self.outbox.path), burst_s=settings.burst_s, room_bytes=room_bytes)
+        self._records = frames is not None
+        # The agent's loop sets the next three. `room` is how many pictures may leave, and the last that was noted.
+        self.room: Callable[[], tuple[int, int]] = lambda: (0, 0)
+        self.changed: Callable[[], None] = lambda: None
+        self.refusal: Callable[[], str] = str  # why the coordinator takes no pictures
+        self.fault = ""  # why files must wait
+        self._health = Health(settings.quiet_hours * HOUR_S, state / "last-frame")
+        init = ServingInit(worker_config=worker_config, blobs=str(self._state / "blobs"), frames=frames)
         self.child = ServingChild(init, self._settings.warm_s, note)
         path = Path(self._settings.results or self._state / "predictions.csv")
         self._results = Results(path, self._settings.results_mb * 1e6)
@@ -68,30 +85,58 @@ class Watcher:
 
     def poll(self) -> None:
         """Look at the folder once, and classify what has settled since the last look."""
-        if not self._settings.folder or not (deployed := self._deployed()):
+        if not self._settings.folder:
             return
+        deployed = self._deployed()
         if self._arrivals is None:
             ours = {str(path) for path in (self._results.path, self._results.older, self._state)}
             self._arrivals = Arrivals(Path(self._settings.folder), self._state / SERVED_FILE, ours)
         start_s = time.thread_time()
-        files = list(self._arrivals.look(IMAGE_SUFFIXES if deployed.card.image_px else TABLE_SUFFIXES).items())
+        takes_tables = deployed and not deployed.card.image_px
+        files = list(self._arrivals.look(TABLE_SUFFIXES if takes_tables else IMAGE_SUFFIXES).items())
         self._looking_s = time.thread_time() - start_s
+        if not deployed:
+            return
         for at in range(0, len(files), REQUEST_FILES):
             self._classify(self._arrivals, files[at : at + REQUEST_FILES])
+            self.changed()
+        if self._records and deployed.card.image_px:
+            self._review(self._required())
+
+    def status(self) -> StationStatus:
+        """All but the model in use, which the node knows."""
+        if not (folder := self._settings.folder):
+            return StationStatus()
+        refusal = self.refusal()
+        newest_ns = self._arrivals.newest_ns if self._arrivals else None
+        return self._health.status(
+            newest_ns, (Path(folder), self._state), self.fault or (refusal and f"its pictures are refused: {refusal}")
+        )
+
+    def _review(self, deployed: Deployed) -> None:
+        """Have earlier frames judged again by a new model, and pictures chosen if some may leave."""
+        pictures, sent = self.room()
+        pictures = pictures if pictures and self.outbox.can_pick(sent) else 0
+        if pictures or self.outbox.is_behind(deployed.model):
+            try:
+                self.child.classify(Request(deployed=deployed, pictures=pictures, sent=sent), lambda _: None)
+            except Crashed as error:
+                raise Unavailable(str(error)) from error
+            self.changed()
 
     def _watch(self) -> None:
-        wait_s, complaint = 0.0, ""
+        wait_s = 0.0
         while not self._closing.wait(wait_s):
             try:
                 self.poll()
-                wait_s, complaint = max(self._settings.poll_s, self._looking_s / LOOKING_SHARE), ""
+                wait_s, self.fault = max(self._settings.poll_s, self._looking_s / LOOKING_SHARE), ""
             except (Unavailable, InputError, OSError, sqlite3.Error) as error:
                 # Each try at a model that will not load costs a start of the child.
                 longer_s = min(2 * wait_s, MAX_RETRY_S) if isinstance(error, Unavailable) else 0
                 wait_s = max(self._settings.poll_s, longer_s)
-                if str(error) != complaint and not self._closing.is_set():
+                if str(error) != self.fault and not self._closing.is_set():
                     logger.warning("Files in serving.folder = '%s' must wait: %s", self._settings.folder, error)
-                complaint = str(error)
+                self.fault = str(error)
         if self._arrivals:
             self._arrivals.close()
 

@@ -10,7 +10,7 @@ from sunfed.storage.blobs import Blobs
 from sunfed.tensors import codec, head
 from sunfed.tensors.codec import CLASSES
 from sunfed.tensors.sketch import Sketch
-from sunfed_coordinator.aggregation import fedavg, head_step, lda, screening
+from sunfed_coordinator.aggregation import fedavg, head_step, lda, screening, strangers
 from sunfed_coordinator.aggregation.publishing import publish, read, read_statistics, write
 from sunfed_coordinator.state.desk import DESK
 from sunfed_coordinator.state.progress import Aggregate, Aggregated, GlobalState
@@ -42,7 +42,14 @@ def run(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
     sketches = (_as_few(load(digests[node])) if node in repetitive else load(digests[node]) for node in counted)
     # The hidden layer has learnt from whatever was counted before.
     tainted = any(other.classes and other.node not in counted for other in job.others)
-    progress = _solved(job, progress.changed(solved=True), lda.pool(sketches, job.card.features), tainted, blobs)
+    progress = _solved(
+        job,
+        progress.changed(solved=True),
+        lda.pool(sketches, job.card.features),
+        [sites[node] for node in counted],
+        tainted,
+        blobs,
+    )
     notes = [f"{part.node}: {faults[part.node]}" for part in job.parts if part.node in faults]
     return Aggregated(progress=progress, refused=refused, faults=faults, counted=counted, note="; ".join(notes[:5]))
 
@@ -60,7 +67,9 @@ def _as_few(sketch: Sketch) -> Sketch:
     return replace(sketch, groups=np.ones_like(sketch.groups))
 
 
-def _solved(job: Aggregate, progress: GlobalState, total: lda.Pooled, tainted: bool, blobs: Blobs) -> GlobalState:
+def _solved(
+    job: Aggregate, progress: GlobalState, total: lda.Pooled, sites: list[screening.Site], tainted: bool, blobs: Blobs
+) -> GlobalState:
     # The adopted model gives way at once only if something that it has learnt is gone, and not merely awaited.
     is_outdated = progress.generation_is_adopted and (tainted or progress.forced or not job.is_partial)
     if not total.classes:
@@ -78,6 +87,7 @@ def _solved(job: Aggregate, progress: GlobalState, total: lda.Pooled, tainted: b
     # The hidden layer was trained on one standardisation, so that stays as long as the layer does.
     standard = {name: old[name] for name in (head.MEAN, head.SCALE)} if head_step.is_trained(old) else None
     weights = lda.solve(total, classes, standard or lda.standardisation(total))
+    weights |= strangers.limits(total, classes, sites, job.least_cosines)
     weights |= fedavg.with_rows({name: old[name] for name in head.TRAINED if old}, len(classes))
     if progress.optimiser and classes != known:
         memory = fedavg.with_rows(read(blobs, progress.optimiser), len(classes))

@@ -28,7 +28,6 @@ def nominate(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
     weights = read(blobs, (progress.head or progress.trained).exact)
     if progress.optimiser and (progress.stage == "head" or not progress.head):
         weights |= fedavg.averaged(read(blobs, progress.optimiser))
-    weights.pop(head.COUNTS, None)
     if not head_step.is_trained(weights):
         weights = {name: values for name, values in weights.items() if name not in head.TRAINED}
     # A head in closed form is small and travels exactly.

@@ -69,6 +69,8 @@ class Accuracy(NamedTuple):
         return {
             **self.test.flat("accuracy"),
             "accuracy_source": self.source,
+            "accuracy_by_class": dict(self.test_by_class),
+            "balanced_accuracy": statistics.fmean(self.test_by_class.values()) if self.test_by_class else None,
             **self.validation.flat("validation"),
             "validation_by_class": {name: figure._asdict() for name, figure in self.by_class.items()},
             "validation_by_site": {name: figure._asdict() for name, figure in self.by_site.items()},

@@ -132,7 +132,10 @@ def _work_job(course: Course, work: Work, round_: int, waiting: dict[str, Pendin
     others = WORK[work].others(course, heard, offers)
     absent = (it for node, it in roster.holdings.items() if not it.statistics and node not in heard)
     is_partial = work == "statistics" and any(holding.ever_counted for holding in absent)
-    return job(course, work, round_, parts=tuple(parts), others=tuple(others), is_partial=is_partial)
+    seen = roster.desk.labels.least_cosines if work == "statistics" else {}
+    return job(
+        course, work, round_, parts=tuple(parts), others=tuple(others), is_partial=is_partial, least_cosines=seen
+    )
 
 
 def _pardon_unopposed(course: Course) -> None:

@@ -139,6 +139,7 @@ class Aggregate(Record):
     parts: tuple[ClientUpdate, ...] = ()
     others: tuple[ClientUpdate, ...] = ()  # what is stored of the nodes that have no part in it, and should count
     classes: tuple[str, ...] = ()  # that the fleet holds
+    least_cosines: dict[str, float] = {}  # of the desk's pictures
     is_partial: bool = False  # some statistics that the adopted model rests on have yet to be sent again
     withdrawn: tuple[str, ...] = ()  # nodes that were revoked
     taught: tuple[str, ...] = ()  # those of them whose statistics were ever counted

@@ -39,18 +39,32 @@ def class_folders(split: Path) -> list[Path]:
 def decode(path: str | io.BytesIO, image_px: int | None) -> np.ndarray:
     """Return upright RGB. Large images shrink to `image_px` here; small ones grow later, as a batch of tensors."""
     with Image.open(path) as file:
-        if image_px:
-            file.draft(None, (image_px, image_px))  # JPEG can decode at a fraction of its size
-        ImageOps.exif_transpose(file, in_place=True)
-        image: Image.Image = file
-        if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-        elif image.mode == "P":  # a palette's transparency converts only by way of RGBA
-            image = image.convert("RGBA")
-        image = image.convert("RGB")
+        image = upright(file, image_px)
         if image_px and max(image.size) > image_px:
             image = image.resize((image_px, image_px), Image.Resampling.BILINEAR)
         return np.asarray(image)
+
+
+def upright(file: Image.Image, least_px: int | None) -> Image.Image:
+    """Return RGB, perhaps smaller than the file has it but with no side under `least_px`."""
+    if least_px:
+        file.draft(None, (least_px, least_px))  # JPEG can decode at a fraction of its size
+    ImageOps.exif_transpose(file, in_place=True)
+    if file.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255
+        file = Image.fromarray((np.asarray(file).clip(0, 65535) >> 8).astype(np.uint8))
+    elif file.mode == "P":  # a palette's transparency converts only by way of RGBA
+        file = file.convert("RGBA")
+    return file.convert("RGB")
+
+
+def camera_time_s(content: bytes) -> float | None:
+    """When the camera says that it took a picture. It names no zone, so this reads its clock as UTC."""
+    with contextlib.suppress(Exception), Image.open(io.BytesIO(content)) as image:  # as for any damaged file
+        if "exif" in image.info:  # without it, asking would decode a whole PNG
+            exif = image.getexif()
+            taken = exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.DateTimeOriginal) or exif[ExifTags.Base.DateTime]
+            return calendar.timegm(time.strptime(taken, "%Y:%m:%d %H:%M:%S"))
+    return None
 
 
 class ImageReader:
@@ -162,11 +176,7 @@ def _identity(path: str) -> tuple[int, float, np.ndarray]:
     """The camera's time survives copying, and the file's own does not, so it comes first."""
     with open(path, "rb") as file:  # noqa: PTH123
         content, time_s = file.read(), os.fstat(file.fileno()).st_mtime
-    with Image.open(io.BytesIO(content)) as image, contextlib.suppress(KeyError, ValueError, TypeError):
-        if "exif" in image.info:  # without it, asking would decode a whole PNG
-            exif = image.getexif()
-            taken = exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.DateTimeOriginal) or exif[ExifTags.Base.DateTime]
-            time_s = calendar.timegm(time.strptime(taken, "%Y:%m:%d %H:%M:%S"))
+    time_s = camera_time_s(content) or time_s
     return key_of(content), time_s, signatures.of_picture(decode(io.BytesIO(content), SIGNATURE_SOURCE_PX))
 
 

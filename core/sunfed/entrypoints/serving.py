@@ -1,8 +1,11 @@
 """The serving child: classifies with the node's adopted model, on the engine that the forward-only tier uses."""
 
 import os
+import sqlite3
+import time
 from collections.abc import Iterator
-from functools import cache, lru_cache
+from contextlib import closing
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,13 +15,17 @@ import numpy as np
 from sunfed.config.task import BUILT_IN
 from sunfed.data.custom_task import CustomTask
 from sunfed.errors import InputError, PeerError
+from sunfed.frames.judging import ServedModel
+from sunfed.frames.pictures import File
+from sunfed.frames.station import Station
 from sunfed.ipc.child import UNICODE_ERRORS, Parent
 from sunfed.ipc.serving_messages import DONE, READY, Request, ServingInit
-from sunfed.learning.features.extractor import Backbone, Extractor
+from sunfed.learning.features.extractor import Extractor
+from sunfed.learning.features.served import ServedModels
 from sunfed.logs import log_to_stderr
-from sunfed.protocol.jobs import Deployed
+from sunfed.runtime.predictions import Prediction
 from sunfed.storage.blobs import Blobs
-from sunfed.tensors import codec, head
+from sunfed.storage.frame_log import FrameLog, set_aside
 
 if TYPE_CHECKING:
     from sunfed.learning.torch_backend.engine import Engine
@@ -26,30 +33,38 @@ if TYPE_CHECKING:
 
 class Server:
     def __init__(self, init: ServingInit) -> None:
-        self.worker_config, self.blobs = init.worker_config, Blobs(Path(init.blobs))
-        self.extractor = Extractor(cache(self._engine), self.worker_config.compute, Path(self.worker_config.folder))
-        self._loaded = lru_cache(maxsize=1)(self._load)
+        self.worker_config, self._frames = init.worker_config, init.frames
+        extractor = Extractor(cache(self._engine), self.worker_config.compute, Path(self.worker_config.folder))
+        self._models = ServedModels(Blobs(Path(init.blobs)), extractor)
 
     def answer(self, request: Request) -> Iterator[Any]:
         try:
-            backbone, rest = self._loaded(request.deployed)
+            served = self._models.load(request.deployed)
         except (InputError, PeerError, OSError) as error:  # a blob is swept once a newer model is adopted
             yield f"the model cannot be loaded: {error}"
             return
         yield READY
-        items = [*map(os.fsdecode, request.paths), *map(_unpacked, request.inputs)]
-        labels = codec.unpack_names(rest[codec.CLASSES])
-        yield from backbone.input_spec.classify(
-            items, lambda inputs: head.logits(rest, backbone.forward(inputs)), labels
-        )
+        paths, inputs = list(map(os.fsdecode, request.paths)), list(map(_unpacked, request.inputs))
+        if self._frames and request.deployed.card.image_px and not inputs:
+            try:
+                yield from self._count(served, paths, request)
+            except sqlite3.Error as error:  # a full disk, most often, which is no file's fault
+                if type(error) is sqlite3.DatabaseError:  # it is damaged. What was sent is safe at the coordinator
+                    set_aside(Path(self._frames.path))
+                yield f"its frames cannot be recorded: {error}"
+                return
+        else:
+            yield from served.input_spec.classify([*paths, *inputs], served.logits, served.classes)
         yield DONE
 
-    def _load(self, deployed: Deployed) -> tuple[Backbone, codec.Tensors]:
-        model = {name: it for part in deployed.parts for name, it in codec.decode(self.blobs.read(part)).items()}
-        if not codec.unpack_names(model[codec.CLASSES]):
-            raise InputError("it has no classes yet")
-        backbone = {name: model.pop(name) for name in list(model) if name.startswith("backbone.")}
-        return self.extractor.ready(deployed.card, codec.fingerprint(backbone), lambda: backbone), model
+    def _count(self, served: ServedModel, paths: list[str], request: Request) -> Iterator[Prediction]:
+        assert self._frames
+        with closing(FrameLog(Path(self._frames.path))) as log:
+            station = Station(log, self._frames.burst_s, self._frames.room_bytes)
+            station.judge_again(served)
+            yield from station.add(served, map(_file, paths))
+            if request.pictures:
+                station.pick(served, request.pictures, request.sent)
 
     def _engine(self) -> "Engine":
         from sunfed.learning.torch_backend.engine import Engine
@@ -57,6 +72,13 @@ class Server:
         if self.worker_config.task.name not in BUILT_IN:
             CustomTask(self.worker_config.task)  # imports the user's code, which the engine needs to build the model
         return Engine(self.worker_config.compute, Path(self.worker_config.folder))
+
+
+def _file(path: str) -> File | Prediction:
+    try:
+        return File.read(path, time.time())
+    except OSError as error:
+        return Prediction(path, error=f"{error.strerror or error}. Give a file that you can read")
 
 
 def _unpacked(item: Any) -> Any:

@@ -226,7 +226,7 @@ class StationStatus(Record):
     is_quiet: bool = False  # no file has come for `serving.quiet_hours`
     free_bytes: Count | None = None  # on the fuller of the disks that hold its frames and its state
     disk_bytes: Count | None = None
-    fault: Text = ""  # why frames are not being classified
+    fault: Text = ""  # why frames are not being classified, or pictures not taken
 
 
 class Status(Record):

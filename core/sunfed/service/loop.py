@@ -96,6 +96,10 @@ class Service:
     def poll(self, events: Callable[[], Iterable[Event]], every_s: float) -> None:
         self._polls[events, every_s] = -math.inf
 
+    def post(self, event: Event) -> None:
+        """Hand the machine an event from another thread."""
+        self._steps.put(lambda host, now_s: host.handle(event, now_s))
+
     def run(
         self,
         machine: Machine,
@@ -273,7 +277,7 @@ class Service:
     # Sleep
 
     def _suspend(self, duration_s: float) -> None:
-        woken = partial(self._steps.put, lambda host, now_s: host.handle(Connected(), now_s))
+        woken = partial(self.post, Connected())
         self._suspending = SuspendTask(duration_s, self.clock.now_s, self._settle, self.sleep, woken)
 
     def _settle(self) -> None:

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sunfed.protocol.messages import Counts, Picture
+from sunfed.units import HOUR_S
 
 FILE_NAME = "frames-v1.sqlite"
-HOUR_S = 3600
 MESSAGE_BYTES = 32_000  # of counts, before the hour that passes it
 
 _SCHEMA = """
@@ -23,13 +23,14 @@ PRAGMA journal_mode = WAL;
 CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS events (id INTEGER PRIMARY KEY AUTOINCREMENT, start_s REAL, label TEXT, asked INT DEFAULT 0);
 CREATE TABLE IF NOT EXISTS frames (
-    key INT, taken_s REAL, camera_s REAL, folder BLOB, name BLOB, event INT, label TEXT, score REAL,
+    key INT, taken_s REAL, camera_s REAL, camera BLOB, path BLOB, event INT, label TEXT, score REAL,
     signature BLOB, generation TEXT, features BLOB, UNIQUE (key, taken_s));
-CREATE INDEX IF NOT EXISTS frames_by_time ON frames (folder, taken_s);
+CREATE INDEX IF NOT EXISTS frames_by_time ON frames (camera, taken_s);
 CREATE INDEX IF NOT EXISTS frames_by_event ON frames (event);
 CREATE TABLE IF NOT EXISTS counts (hour_s INT, label TEXT, events INT, PRIMARY KEY (hour_s, label)) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS hours (revision INTEGER PRIMARY KEY AUTOINCREMENT, hour_s INT UNIQUE);
-CREATE TABLE IF NOT EXISTS pictures (number INTEGER PRIMARY KEY AUTOINCREMENT, key INT, taken_s REAL, reason TEXT, data BLOB);
+CREATE TABLE IF NOT EXISTS pictures (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, key INT, taken_s REAL, reason TEXT, data BLOB);
 """
 _SIGN = 1 << 63  # keys have 64 bits, and SQLite's integers are signed
 
@@ -38,8 +39,8 @@ class Frame(NamedTuple):
     key: int  # of its content
     taken_s: float
     camera_s: float | None  # by the camera's own clock, which may be wrong but keeps its gaps when files are copied
-    folder: bytes
-    name: bytes
+    camera: bytes
+    path: bytes
     event: int
     label: str
     score: float
@@ -79,11 +80,11 @@ class FrameLog:
     def add(self, frame: Frame) -> None:
         self._db.execute(f"INSERT INTO frames VALUES ({', '.join('?' * len(frame))})", (frame.key - _SIGN, *frame[1:]))
 
-    def near(self, folder: bytes, taken_s: float, within_s: float, most: int) -> list[Frame]:
+    def near(self, camera: bytes, taken_s: float, within_s: float, most: int) -> list[Frame]:
         """Return up to `most` of a camera's frames on each side of a time."""
-        side = "WHERE folder = ? AND taken_s BETWEEN ? AND ? ORDER BY taken_s {0}, rowid {0} LIMIT ?"
-        before = self._frames(side.format("DESC"), folder, taken_s - within_s, taken_s, most)
-        return before + self._frames(side.format("ASC"), folder, taken_s + 1e-6, taken_s + within_s, most)
+        side = "WHERE camera = ? AND taken_s BETWEEN ? AND ? ORDER BY taken_s {0}, rowid {0} LIMIT ?"
+        before = self._frames(side.format("DESC"), camera, taken_s - within_s, taken_s, most)
+        return before + self._frames(side.format("ASC"), camera, taken_s + 1e-6, taken_s + within_s, most)
 
     def begin_event(self, start_s: float) -> int:
         return self._db.execute("INSERT INTO events (start_s) VALUES (?)", (start_s,)).lastrowid or 0
@@ -99,7 +100,7 @@ class FrameLog:
         start_s, old = self._db.execute("SELECT start_s, label FROM events WHERE id = ?", (event,)).fetchone()
         if old == label:
             return
-        hour_s = int(start_s // HOUR_S) * HOUR_S
+        hour_s = int(start_s // HOUR_S * HOUR_S)
         self._db.execute("UPDATE events SET label = ? WHERE id = ?", (label, event))
         self._db.execute("UPDATE counts SET events = events - 1 WHERE hour_s = ? AND label = ?", (hour_s, old))
         self._db.execute(
@@ -162,6 +163,10 @@ class FrameLog:
             "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = ?", (table,)
         ).fetchone()[0]
 
+    def has_unasked(self) -> bool:
+        """Whether choosing may find a frame: it has not run out, or an event has come since."""
+        return self.fact("exhausted") != self.last_number("events") > 0
+
     # What is to be sent
 
     def picture_after(self, number: int) -> tuple[int, Picture] | None:
@@ -184,3 +189,9 @@ class FrameLog:
     def _frames(self, rest: str, *values: Any) -> list[Frame]:
         rows: Sequence[Any] = self._db.execute(f"SELECT * FROM frames {rest}", values).fetchall()
         return [Frame(key + _SIGN, *others) for key, *others in rows]
+
+
+def set_aside(path: Path) -> None:
+    path.replace(path.with_suffix(".damaged"))
+    for suffix in ("-wal", "-shm"):
+        Path(f"{path}{suffix}").unlink(missing_ok=True)

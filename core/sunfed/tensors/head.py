@@ -8,7 +8,9 @@ WEIGHT, BIAS = "head.weight", "head.bias"
 MEAN, SCALE = "head.mean", "head.scale"
 HIDDEN_WEIGHT, HIDDEN_BIAS, OUT_WEIGHT = "head.hidden_weight", "head.hidden_bias", "head.out_weight"
 TRAINED = (HIDDEN_WEIGHT, HIDDEN_BIAS, OUT_WEIGHT)
-COUNTS = "class_counts"  # beside a head in training: the fleet's samples of each class
+COUNTS = "class_counts"  # beside a head: the fleet's samples of each class
+# For telling a stranger: the direction of each class's mean, and the cosine to it below which a sample is none of it.
+CENTRES, LEAST_COSINE = "head.centres", "head.least_cosine"
 GRADIENT_WEIGHT = "gradient@weight"  # beside its gradient
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from sunfed.protocol.events import Connected, Done, Machine, Run
+from sunfed.protocol.events import Connected, Done, Machine, Reconfigured, Run
 from sunfed.protocol.messages import Message
 from sunfed.records import Record
 from sunfed.service.host import Host, Ports
@@ -12,7 +12,6 @@ from sunfed.storage.blobs import Blobs
 from sunfed.storage.store import Store
 from sunfed_agent.control.budget import SAMPLE_S
 from sunfed_agent.control.costs import FREE
-from sunfed_agent.control.settings import BudgetSettings
 from sunfed_agent.node.machine import Node
 from sunfed_agent.node.resources import NodeSetup
 from sunfed_agent.node.with_sensor import SensingNode
@@ -61,6 +60,11 @@ class EmulatedHost:
             host.receive(sender, payload, self._clock.now_s, message)
             self._alarm.set(host.wake_at_s())
 
+    def tell(self, record: Record) -> None:
+        if host := self._running():
+            host.handle(Reconfigured(record), self._clock.now_s)
+            self._alarm.set(host.wake_at_s())
+
     def start(self, run: Run) -> None:
         job = self._job = _Job(run, self._clock.now_s)
         self._clock.at(job.started_s + (run.cost or FREE).time_s, partial(self._finish, job, 1.0))
@@ -101,10 +105,9 @@ class EmulatedHost:
 class EmulatedNode(EmulatedHost):
     """A node on a battery. A blackout loses all that was not saved, and the node boots again from its store."""
 
-    def __init__(self, device: Device, budget: BudgetSettings, serves: bool, world: World, work: JobFunction) -> None:
+    def __init__(self, device: Device, setup: NodeSetup, world: World, work: JobFunction) -> None:
         super().__init__(device.name, world, work)
-        self.device, self._supply = device, device.supply
-        self._setup = NodeSetup(device.name, budget, device.profile, device.wire.radio, serves)
+        self.device, self._supply, self._setup = device, device.supply, setup
         self._power_on()
         if self._supply.asleep:  # a run that resumes
             self._clock.at(self._clock.now_s + SAMPLE_S, self._wake)
@@ -115,7 +118,10 @@ class EmulatedNode(EmulatedHost):
 
     def _power_on(self) -> None:
         self.node = Node(self._setup, self._world.store.load(self.name))
-        self.boot(SensingNode(self.node, self._supply, self._clock.now_s))
+        self.boot(self._wrapped(SensingNode(self.node, self._supply, self._clock.now_s)))
+
+    def _wrapped(self, machine: Machine) -> Machine:
+        return machine
 
     def _running(self) -> Host | None:
         self._supply.advance(self._clock.now_s)

@@ -34,6 +34,7 @@ def summarise(fleet: Fleet, stored: StoredFleet) -> dict[str, Any]:
         "below_floor": sum(_is_below_floor(device, scenario) for device in devices),
         "mean_epochs": sum(config.epochs for config in configs) / len(configs) if configs else None,
         **dict(fleet.totals()),
+        "inference_energy_j": sum(device.supply.inference_j for device in devices),
         "work_scale": scenario.fleet.work_scale,
         "model": progress.adopted.weights.model if progress and progress.adopted else None,
         "by_node": by_node,

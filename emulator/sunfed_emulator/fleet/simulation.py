@@ -5,21 +5,31 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from sunfed.config.task import WorkerConfig
+from sunfed.config.task import FOLDER_TASKS, WorkerConfig
+from sunfed.learning.features.served import ServedModels
 from sunfed.learning.jobs.runner import JobRunner
 from sunfed.protocol.history import Round, Totals
+from sunfed.protocol.jobs import ReadLabels
 from sunfed.protocol.messages import COORDINATOR, Message
 from sunfed.records import Record
+from sunfed.storage import frame_log
 from sunfed.storage.store import Store
 from sunfed.units import DAY_S
+from sunfed_agent.node.resources import NodeSetup
+from sunfed_coordinator.desk.folder import DeskFolder
 from sunfed_coordinator.rounds.machine import Coordinator
 from sunfed_coordinator.state.node_reports import CONDITION, CoordinatorHealth
-from sunfed_coordinator.wiring import own_selector
+from sunfed_coordinator.wiring import own_selector, with_stations
 from sunfed_emulator.devices import Device
 from sunfed_emulator.fleet import snapshot
+from sunfed_emulator.fleet.cameras.deal import deal_frames
+from sunfed_emulator.fleet.cameras.desk import EmulatedDesk
+from sunfed_emulator.fleet.cameras.node import CameraNode
+from sunfed_emulator.fleet.cameras.station import EmulatedCamera
 from sunfed_emulator.fleet.clock import VirtualClock
 from sunfed_emulator.fleet.hosts import EmulatedHost, EmulatedNode, World
 from sunfed_emulator.fleet.job_runner import EmulatedWorker
+from sunfed_emulator.fleet.own_data import has_own_labels, runner_for
 from sunfed_emulator.fleet.snapshot import Snapshot
 from sunfed_emulator.fleet.storage import BufferedBlobs
 from sunfed_emulator.fleet.transport import Transport
@@ -55,21 +65,27 @@ class Fleet:
         world = World(self.clock, self.store, self._blobs, self._send, self._observe)
         trial = scenario.changed(round=scenario.round.changed(first_nodes=len(devices)))
         self.coordinator = Coordinator(trial, self.store.load(COORDINATOR), own_selector(trial))
-        self._coordinator_host = EmulatedHost(COORDINATOR, world, partial(worker.do, None))
-        self._coordinator_host.boot(self.coordinator)
-        job_functions = worker.for_nodes(len(devices), scenario.fleet.data)
-        self._nodes = {
-            device.name: EmulatedNode(device, scenario.budget, scenario.serving, world, do_job)
-            for device, do_job in zip(devices, job_functions, strict=True)
-        }
+        self._worker = self._desk_worker = worker
+        self._world, self._context = world, runner.context
+        self._coordinator_host = EmulatedHost(COORDINATOR, world, self._do_for_coordinator)
+        self.desk: DeskFolder | None = None
+        self._nodes = self._labelled_nodes() if scenario.fleet.labelled else self._camera_nodes(cache)
+        stations = (
+            None
+            if scenario.fleet.labelled
+            else with_stations(self.coordinator, self.coordinator, self.store, self.desk)
+        )
+        self._coordinator_host.boot(stations or self.coordinator)
 
     def run(self, progress: Callable[[float, Round | None], None]) -> None:
         """Run to the last day or round. `progress` is told the share done, and the latest round."""
         end_s, rounds = self.scenario.days * DAY_S, self.scenario.rounds
         saved_s = shown_s = time.monotonic()
         coordinator = self.coordinator
-        # An emulated fleet gains no data, so a run that counts rounds also ends when its course comes to rest.
-        while not (rounds and (coordinator.finished or coordinator.resting)) and self.clock.step(end_s):
+        # A labelled fleet gains no data, so a run that counts rounds also ends when its course comes to rest.
+        while not (rounds and (coordinator.finished or (coordinator.resting and not self.desk))) and self.clock.step(
+            end_s
+        ):
             real_s = time.monotonic()
             if self._round_closed and real_s - saved_s > SAVE_EVERY_S:
                 self._save(self._blobs_in_use())
@@ -90,6 +106,42 @@ class Fleet:
             bytes_up=round(sum(device.wire.bytes_up for device in self.devices)),
             bytes_down=round(sum(device.wire.bytes_down for device in self.devices)),
         )
+
+    def _setup(self, device: Device) -> NodeSetup:
+        scenario, labelled = self.scenario, self.scenario.fleet.labelled
+        serves = scenario.serving or not labelled
+        return NodeSetup(device.name, scenario.budget, device.profile, device.wire.radio, serves, has_labels=labelled)
+
+    def _labelled_nodes(self) -> dict[str, EmulatedNode]:
+        task, folders = self.scenario.task, self.scenario.fleet.data
+        job_functions = self._worker.for_nodes(len(self.devices), folders)
+        if folders and task.data and task.name in FOLDER_TASKS and has_own_labels(task.data, folders):
+            self.clock.at(self.clock.now_s, partial(self._coordinator_host.tell, DeskFolder(Path(task.data)).listing()))
+        return {
+            device.name: EmulatedNode(device, self._setup(device), self._world, do_job)
+            for device, do_job in zip(self.devices, job_functions, strict=True)
+        }
+
+    def _camera_nodes(self, cache: Path) -> dict[str, EmulatedNode]:
+        dealt, context, nodes = deal_frames(self.scenario), self._context, dict[str, EmulatedNode]()
+        self.desk = EmulatedDesk(
+            cache / "labels", Path(self.scenario.task.data or ""), dealt, self.clock, self._coordinator_host.tell
+        )
+        runner = runner_for(context, str(self.desk.root), "desk")
+        self._desk_worker, models = (
+            EmulatedWorker(runner, self.clock, 0.0),
+            ServedModels(self._blobs, context.extractor),
+        )
+        for device, shots in zip(self.devices, dealt.streams, strict=True):
+            camera = EmulatedCamera(
+                shots, cache / f"{device.name}-{frame_log.FILE_NAME}", models, device.profile, dealt.picture_pixels
+            )
+            ports = self._world, partial(self._worker.do, None), camera
+            nodes[device.name] = CameraNode(device, self._setup(device), *ports, self.scenario.review.frames_per_day)
+        return nodes
+
+    def _do_for_coordinator(self, job: Record, share: float, deliver: Callable[[Record], None]) -> None:
+        (self._desk_worker if isinstance(job, ReadLabels) else self._worker).do(None, job, share, deliver)
 
     def _cpu_s(self) -> float:
         return time.process_time() - self._began_cpu_s

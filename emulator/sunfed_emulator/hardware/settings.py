@@ -32,6 +32,10 @@ class FleetSettings(Record):
     data: tuple[Location, ...] | None = Field(
         None, description="A list of each node's own data folder; `task.data` is then the coordinator's alone"
     )
+    labelled: bool = Field(True, description="False deals the nodes' pictures as camera frames, with no labels")
+    frame_days: Positive | None = Field(
+        None, description="Those frames arrive over this many days; unset, the whole run"
+    )
     work_scale: float = Field(1, gt=0, le=1e9, description="Multiplies the time and energy of training")
     overheads: bool = Field(True, description="False charges for arithmetic and transfers alone, as `[city]` does")
     start_charge: Share = Field(0.5, description="Charge at the start")

@@ -32,7 +32,7 @@ class Supply(Sensor):
         self.suspend_w = min(budget.suspend_w, base_load_w)
         self.on, self.asleep = True, False
         self.work_w = 0.0
-        self.off_s = self.asleep_s = self.learning_j = 0.0
+        self.off_s = self.asleep_s = self.learning_j = self.inference_j = 0.0
         self.naps = self.blackouts = 0
         self._wake_s = now_s
         self._warmth_c: float | None = None  # in the latest step
@@ -68,6 +68,10 @@ class Supply(Sensor):
     def draw(self, energy_j: float) -> None:
         """Spend energy on learning in no time, as a burst on the radio does."""
         self.learning_j += self._take(energy_j)
+
+    def serve(self, energy_j: float) -> None:
+        """Spend energy on classifying, which is the node's own job and no part of learning."""
+        self.inference_j += self._take(energy_j)
 
     def suspend(self, duration_s: float) -> None:
         """Sleep from the time of the last `advance`. The node wakes by itself, unless it blacks out first."""

@@ -13,11 +13,13 @@ LARGEST = float(np.finfo(np.float16).max)
 
 # From rows, to batches of the rows that could be read and their features.
 Extract = Callable[[np.ndarray], Iterator[tuple[np.ndarray, np.ndarray]]]
+# From keys, to the positions of those that were classified as frames and their features.
+Served = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 class FeatureSource:
-    def __init__(self, extract: Extract, cache: FeatureCache | None) -> None:
-        self._extract, self.cache = extract, cache
+    def __init__(self, extract: Extract, cache: FeatureCache | None, served: Served | None = None) -> None:
+        self._extract, self.cache, self._served = extract, cache, served
         self.stopped = False
         self.computed = 0
         self.unreadable = np.zeros(0, np.uint64)  # keys
@@ -31,6 +33,14 @@ class FeatureSource:
         for at, features in self._cached_slabs(samples.keys):
             missing[at] = False
             yield at, features
+        unknown = np.flatnonzero(missing)
+        for start in range(0, len(unknown) if self._served else 0, SLAB):
+            assert self._served and self.cache
+            found, narrow = self._served(samples.keys[unknown[start : start + SLAB]])
+            if len(at := unknown[start + found]):
+                self.cache.add(samples.keys[at], narrow)
+                missing[at] = False
+                yield at, widen(narrow)
         unknown = np.flatnonzero(missing)
         for start in range(0, len(unknown), SLAB):
             asked, batches = unknown[start : start + SLAB], []

@@ -1,6 +1,8 @@
 """What a worker's jobs share: the task's data, decoded blobs, and the engines, each made when first needed."""
 
 import logging
+import sqlite3
+from contextlib import closing, suppress
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,6 +21,7 @@ from sunfed.learning.features.source import FeatureSource
 from sunfed.protocol.jobs import Held
 from sunfed.protocol.model_card import ModelCard
 from sunfed.records import Blob
+from sunfed.storage import frame_log
 from sunfed.storage.blobs import Blobs
 from sunfed.tensors import codec, head
 from sunfed.tensors.codec import CLASSES, Tensors
@@ -42,6 +45,7 @@ class JobContext:
         self.shared, self.compresses_updates = shared, compresses_updates
         self.worker_config, self.blobs, self.folder = worker_config, blobs, Path(worker_config.folder)
         self.model = lru_cache(maxsize=3)(self.read)  # the nodes of a round all start from the same ones
+        self._frames = self.folder.parent / frame_log.FILE_NAME
         self._classes = ClassSettings()
         self._listed: dict[Split, Dataset] = {}
         self._datasets: dict[Split, Dataset] = {}  # the same, under the fleet's names for the classes
@@ -131,7 +135,17 @@ class JobContext:
     def features(self, card: ModelCard, held: Held, shard: Shard | None, split: Split = "train") -> FeatureSource:
         """Only a generation's features last long enough to be worth caching."""
         extract = partial(self.extractor.features, card, held.model, partial(self.backbone, held), self.dataset(split))
-        return FeatureSource(extract, self.cache(shard, held.model, card.features, split) if card.split_head else None)
+        if not card.split_head:
+            return FeatureSource(extract, None)
+        served = partial(self._served, held.model, card.features) if self._frames.exists() else None
+        return FeatureSource(extract, self.cache(shard, held.model, card.features, split), served)
+
+    def _served(self, generation: str, width: int, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A frame that was classified, and then moved into train/, needs no second pass."""
+        found: dict[int, bytes] = {}
+        with suppress(sqlite3.Error), closing(frame_log.FrameLog(self._frames)) as log:
+            found = {at: it for at, key in enumerate(keys.tolist()) if (it := log.features(key, generation))}
+        return np.array(list(found), int), np.frombuffer(b"".join(found.values()), np.float16).reshape(-1, width)
 
     def read(self, digest: str) -> Tensors:
         return codec.decode(self.blobs.read(digest))

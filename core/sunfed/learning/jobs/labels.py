@@ -31,6 +31,7 @@ from sunfed.tensors.sketch import Sketch
 FEWEST_LEARNT = 3  # a class with fewer pictures needs its random ones more than the score does
 MOST_DIRECTIONS = 512
 MOST_GUESSES = 2000
+LOW_SHARE, LOW_MARGIN = 0.05, 0.03
 
 
 def run(context: JobContext, job: ReadLabels) -> LabelsRead:
@@ -62,8 +63,11 @@ def _labelled(context: JobContext, job: ReadLabels) -> Labels:
     labels = Labels(by_class=Counter(names), content=content, generation=job.backbone.model, ledger=ledger)
     is_same = (before.content, before.generation) == (content, labels.generation)
     if is_same and before.statistics and context.is_intact(before.statistics):
-        labels = labels.changed(statistics=before.statistics, by_class=before.by_class)
-    elif sketch := _sketch(context.features(job.card, job.backbone, None), data, learnt, job.card.features):
+        labels = labels.changed(
+            statistics=before.statistics, by_class=before.by_class, least_cosines=before.least_cosines
+        )
+    elif sketch := _sketch(source := context.features(job.card, job.backbone, None), data, learnt, job.card.features):
+        labels = labels.changed(least_cosines=_least_cosines(source, data, learnt, sketch))
         counts = dict(zip(sketch.classes, sketch.counts.tolist(), strict=True))
         labels = labels.changed(statistics=context.keep(sketch.pack()).digest, by_class=counts)
     if not job.adopted:
@@ -99,6 +103,18 @@ def _sketch(source: FeatureSource, data: Dataset, samples: Samples, width: int) 
     rank = min(int(moments.counts.sum()) - len(moments.classes), MOST_DIRECTIONS, width)
     with one_blas_thread():
         return Sketch.of(moments, np.array([groups[name] for name in moments.classes], np.int64), rank)
+
+
+def _least_cosines(source: FeatureSource, data: Dataset, samples: Samples, sketch: Sketch) -> dict[str, float]:
+    """A class that has several looks, such as by day and by night, must not take the rarer one for a stranger."""
+    cosines: dict[str, list[float]] = defaultdict(list)
+    for at, features in source.slabs(samples):
+        rows = data.targets(sketch.classes, samples.rows[at])
+        others = sketch.means[rows] * sketch.counts[rows, None] - features
+        lengths = np.linalg.norm(features, axis=1) * np.linalg.norm(others, axis=1) + 1e-30
+        for row, cosine in zip(rows, np.sum(features * others, axis=1) / lengths, strict=True):
+            cosines[sketch.classes[row]].append(cosine)
+    return {name: float(np.quantile(it, LOW_SHARE)) - LOW_MARGIN for name, it in cosines.items() if len(it) > 1}
 
 
 def _guesses(context: JobContext, job: ReadLabels, inbox: Path) -> dict[str, str]:

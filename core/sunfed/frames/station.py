@@ -1,0 +1,122 @@
+"""A camera station's work on its frames. The serving child and the emulator both run it."""
+
+import os
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+import numpy as np
+
+from sunfed.data import signatures
+from sunfed.data.dataset import key_of
+from sunfed.frames import events
+from sunfed.frames.judging import ServedModel, judge
+from sunfed.frames.picking import Picker
+from sunfed.frames.pictures import File, small_copy
+from sunfed.protocol.messages import Picture
+from sunfed.runtime.arrays import batch_size, one_blas_thread
+from sunfed.runtime.inputs import verdict
+from sunfed.runtime.predictions import Prediction
+from sunfed.storage.frame_log import Frame, FrameLog
+
+SLAB = 1024
+USUAL_ROWS = 2000  # of recent counts, that tell which classes are usual at this site
+MOST_CANDIDATES, MOST_ASKED = 5000, 2000  # frames
+ROW_BYTES = 400  # that a frame takes beside its features
+LARGEST = float(np.finfo(np.float16).max)
+
+
+class Station:
+    def __init__(self, log: FrameLog, burst_s: float, room_bytes: float) -> None:
+        self._log, self._burst_s, self._room_bytes = log, burst_s, room_bytes
+
+    def add(self, served: ServedModel, files: Iterable[File | Prediction]) -> Iterator[Prediction]:
+        """Classify and count frames. A `Prediction` stands for a file that could not be read."""
+        files, spec = iter(files), served.input_spec
+        while batch := list(islice(files, batch_size(spec.shape))):
+            read = [next(spec.read([it.content])) if isinstance(it, File) else (it, None) for it in batch]
+            good = [
+                (it, pixels)
+                for it, (_, pixels) in zip(batch, read, strict=True)
+                if isinstance(it, File) and pixels is not None
+            ]
+            logits = iter(self._enter(served, good) if good else ())
+            for it, (place, pixels) in zip(batch, read, strict=True):
+                place = place._replace(source=it.path) if isinstance(it, File) else place
+                yield place if pixels is None else verdict(place, next(logits), served.classes)
+
+    def judge_again(self, served: ServedModel) -> None:
+        """Bring the counts up to date with a new head. Frames of another backbone keep the classes that they have."""
+        log, classes = self._log, served.classes
+        if log.fact("model") == served.model:
+            return
+        for slab in log.slabs(served.generation, SLAB):
+            with one_blas_thread():
+                judged = judge(served.head, _features(slab))
+            changed = [
+                frame._replace(label=label, score=score)
+                for frame, label, score in zip(slab, judged.labels(classes), judged.score.tolist(), strict=True)
+                if label != frame.label
+            ]
+            with log.transaction():
+                log.label_frames(changed)
+                self._count({frame.event for frame in changed})
+        with log.transaction():
+            log.note("model", served.model)
+
+    def pick(self, served: ServedModel, count: int, sent: int) -> None:
+        """Queue up to `count` pictures. Those numbered up to `sent` have reached the desk."""
+        log, pictures = self._log, list[Picture]()
+        frames, turn = log.newest(served.generation, False, MOST_CANDIDATES), log.last_number("pictures")
+        with log.transaction(), one_blas_thread():
+            log.forget_pictures(sent)
+            if frames and not log.picture_after(sent):
+                features = _features(frames)
+                asked = _features(log.newest(served.generation, True, MOST_ASKED), features.shape[1])
+                for frame, reason in Picker(served.head, frames, features, asked).picks(turn, frames[0].key + turn):
+                    if any(picture.key == frame.key for picture in pictures):
+                        continue
+                    log.mark_asked(frame)
+                    if data := small_copy(os.fsdecode(frame.path), frame.key):
+                        pictures.append(Picture(key=frame.key, taken_s=frame.taken_s, reason=reason, data=data))
+                        log.queue(pictures[-1])
+                    if len(pictures) == count:
+                        break
+            log.note("exhausted", log.last_number("events") if len(pictures) < count else None)
+
+    def _enter(self, served: ServedModel, good: list[tuple[File, np.ndarray]]) -> np.ndarray:
+        """One forward pass gives the prediction, and the features that review and learning use later."""
+        log = self._log
+        with one_blas_thread():
+            features = served.forward(served.input_spec.inputs([pixels for _, pixels in good]))
+            judged = judge(served.head, features)
+        labels, narrow = judged.labels(served.classes), features.clip(-LARGEST, LARGEST).astype(np.float16)
+        touched = set()
+        with log.transaction():
+            for at in sorted(np.flatnonzero(np.isfinite(judged.score)), key=lambda at: good[at][0].taken_s):
+                (file, pixels), key = good[at], key_of(good[at][0].content)
+                if log.has(key, file.taken_s):
+                    continue
+                frame = Frame(
+                    key=key, taken_s=file.taken_s, camera_s=file.camera_s, camera=os.fsencode(file.camera),
+                    path=os.fsencode(file.path), event=0, label=labels[at], score=float(judged.score[at]),
+                    signature=signatures.of_picture(pixels).tobytes(), generation=served.generation,
+                    features=narrow[at].tobytes(),
+                )
+                frame = frame._replace(event=events.event_of(frame, log, self._burst_s))
+                log.add(frame)
+                touched.add(frame.event)
+            self._count(touched)
+            log.keep_newest(max(SLAB, int(self._room_bytes // (narrow[0].nbytes + ROW_BYTES))))
+        return judged.logits
+
+    def _count(self, touched: set[int]) -> None:
+        usual: dict[str, int] | None = None
+        for event in sorted(touched):
+            if len(votes := self._log.votes(event)) > 1 and usual is None:
+                usual = self._log.recent_counts(USUAL_ROWS)
+            self._log.label_event(event, events.label_of(votes, usual or {}))
+
+
+def _features(frames: list[Frame], width: int = -1) -> np.ndarray:
+    narrow = np.frombuffer(b"".join(frame.features for frame in frames), np.float16)
+    return narrow.reshape(len(frames), width).astype(np.float32)

@@ -1,0 +1,1 @@
+"""Emulated camera stations, and the person who labels what they send."""

@@ -1,0 +1,78 @@
+"""Fleets whose nodes have frames and no labels."""
+
+import shutil
+from collections import Counter
+from contextlib import closing
+
+import pytest
+from support.tiny_models import IMAGE_PX, write_images, write_model
+
+from sunfed.errors import InputError
+from sunfed.protocol.history import Events, Round
+from sunfed.protocol.messages import Picture
+from sunfed.storage.store import Store
+from sunfed.units import DAY_S
+from sunfed_emulator.fleet.simulation import Fleet
+from sunfed_emulator.run import emulate
+from sunfed_emulator.scenario import load_scenario
+
+DAYS, EACH = 3, 10
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """The desk has three pictures of three colours. Two cameras see those, and a fourth."""
+    root = tmp_path_factory.mktemp("cameras")
+    write_images(root / "desk", train=3, test=10)
+    shutil.rmtree(root / "desk/train/yellow")
+    for seed in (1, 2):
+        write_images(root / f"camera-{seed}", train=EACH, test=0, seed=seed)
+    task = {"name": "folder", "data": str(root / "desk"), "model": str(write_model(root / "model"))}
+    fleet = {"nodes": 2, "labelled": False, "data": [str(root / "camera-1"), str(root / "camera-2")], "frame_days": 1}
+    return {"days": DAYS, "task": task | {"image_px": IMAGE_PX}, "fleet": fleet, "compute": {"threads": 1}}
+
+
+def run(settings, folder, monkeypatch):
+    """Return the summary, the counts by class, and each picture that was sent with its sender and time."""
+    sent, send = [], Fleet._send
+
+    def spy(fleet, sender, receiver, message, payload):
+        if isinstance(message, Picture):
+            sent.append((sender, fleet.clock.now_s, message))
+        send(fleet, sender, receiver, message, payload)
+
+    monkeypatch.setattr(Fleet, "_send", spy)
+    facts = emulate(load_scenario("solar-cifar10", settings), folder, report=False)
+    with closing(Store(folder, read_only=True)) as store:
+        counts = sum((Counter(row.record.by_class) for row in store.history(Events)), Counter())
+        assert {row.record.work for row in store.history(Round)} == {"labels"}
+    return facts, counts, sent
+
+
+def test_a_stranger_is_sent_labelled_and_then_counted_under_its_name(site, tmp_path, monkeypatch):
+    facts, counts, sent = run(site | {"review": {"frames_per_day": 5}}, tmp_path, monkeypatch)
+    assert facts["accuracy_by_class"]["yellow"] >= 0.9 and facts["balanced_accuracy"] >= 0.9
+    assert counts.total() == 2 * 4 * EACH and abs(counts["yellow"] - 2 * EACH) <= 2
+    assert len({picture.key for *_, picture in sent}) == len(sent) == 2 * 5 * DAYS
+    for node, at_s, _ in sent:
+        assert sum(other == node and at_s - DAY_S < other_s <= at_s for other, other_s, _ in sent) <= 5
+    assert not facts["stall"] and facts["inference_energy_j"] > 0
+
+
+def test_by_default_no_picture_leaves_and_the_stranger_is_counted_as_unknown(site, tmp_path, monkeypatch):
+    facts, counts, sent = run(site, tmp_path, monkeypatch)
+    assert not sent and facts["accuracy_by_class"]["yellow"] == 0 and facts["validation"] is None
+    assert counts.total() == 2 * 4 * EACH and "yellow" not in counts
+    assert facts["balanced_accuracy"] >= 0.7
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"method": "energy-adaptive"}, "Only method = 'sunfed'"),
+        ({"task": {"name": "digits"}, "fleet": {"labelled": False}}, "needs pictures"),
+    ],
+)
+def test_settings_under_which_nothing_could_be_learnt_are_refused(site, change, named):
+    with pytest.raises(InputError, match=named):
+        load_scenario("solar-cifar10", site | change)
