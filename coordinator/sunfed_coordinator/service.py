@@ -16,9 +16,9 @@ from sunfed.service import run_lock
 from sunfed.service.loop import Service
 from sunfed.units import DAY_S
 from sunfed_coordinator import orders
-from sunfed_coordinator.enrolment import enrolled
 from sunfed_coordinator.desk.folder import DeskFolder
 from sunfed_coordinator.desk.watch import DeskWatch
+from sunfed_coordinator.enrolment import enrolled
 from sunfed_coordinator.report.server import serving
 from sunfed_coordinator.rounds.machine import Coordinator
 from sunfed_coordinator.rounds.telemetry import TelemetryReceiver

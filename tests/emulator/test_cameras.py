@@ -5,7 +5,6 @@ from collections import Counter
 from contextlib import closing
 
 import pytest
-from support.tiny_models import IMAGE_PX, write_images, write_model
 
 from sunfed.errors import InputError
 from sunfed.protocol.history import Events, Round
@@ -15,6 +14,7 @@ from sunfed.units import DAY_S
 from sunfed_emulator.fleet.simulation import Fleet
 from sunfed_emulator.run import emulate
 from sunfed_emulator.scenario import load_scenario
+from support.tiny_models import IMAGE_PX, write_images, write_model
 
 DAYS, EACH = 3, 10
 

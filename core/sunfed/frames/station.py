@@ -97,9 +97,16 @@ class Station:
                 if log.has(key, file.taken_s):
                     continue
                 frame = Frame(
-                    key=key, taken_s=file.taken_s, camera_s=file.camera_s, camera=os.fsencode(file.camera),
-                    path=os.fsencode(file.path), event=0, label=labels[at], score=float(judged.score[at]),
-                    signature=signatures.of_picture(pixels).tobytes(), generation=served.generation,
+                    key=key,
+                    taken_s=file.taken_s,
+                    camera_s=file.camera_s,
+                    camera=os.fsencode(file.camera),
+                    path=os.fsencode(file.path),
+                    event=0,
+                    label=labels[at],
+                    score=float(judged.score[at]),
+                    signature=signatures.of_picture(pixels).tobytes(),
+                    generation=served.generation,
                     features=narrow[at].tobytes(),
                 )
                 frame = frame._replace(event=events.event_of(frame, log, self._burst_s))
