@@ -51,7 +51,7 @@ def test_within_a_class_each_site_counts_by_its_data():
 
 def test_a_class_that_was_never_learnt_counts_as_wrong():
     roster = roster_of(n=(100, {"a": (50, 50)}), dark=(100, {"b": None}))
-    roster.expected_classes = ("a", "b", "c", "d")
+    roster.created_classes = ("a", "b", "c", "d")
     found = scores.measure(roster, model("a"))
     assert (found.overall.value, found.overall.high, found.unlearnt_classes) == (0.25, 0.25, ["b", "c", "d"])
 
