@@ -59,11 +59,12 @@ def test_a_hostile_broker_reads_nothing_changes_nothing_and_cannot_keep_a_revoke
         assert [(row.number, row.updates, row.note) for row in rounds] == [(1, 1, ""), (2, 1, ""), (3, 1, "")]
         assert [(row.round, row.node) for row in updates] == [(1, "north"), (2, "north"), (3, "north")]
 
-        # This broker reads no revocation list. What is in south's name shows when the frames before it were handled.
+        # This broker reads no revocation list.
         fleet.fleet.revoke("north")
         fleet.wait_for(lambda: "Following the changes" in fleet.log("coordinator"))
 
         def answers_to(*nodes):
+            """South asks last, so its answer shows that the others were handled."""
             start = len(fleet.recording)
             for node in (*nodes, "south"):
                 fleet.publish("up", node, Frame.REQUEST.pack(bytes(8)))

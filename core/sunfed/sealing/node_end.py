@@ -55,9 +55,10 @@ class NodeEnd:
                 case Frame.CLIENT_FLIGHT if is_awaited and (handshake := self._handshake):
                     # If it fails, the same id would only bring the same flight again.
                     self._id, self._handshake = secrets.token_bytes(ID_BYTES), None
-                    self._session, self._id = handshake.finish(records), b""
+                    earlier, self._session, self._id = self._session, handshake.finish(records), b""
                     self._tags.clear()
-                    logger.info("The coordinator has proved who it is, and messages are sealed")
+                    if not earlier:  # the broker can bring about later ones at will
+                        logger.info("The coordinator has proved who it is, and messages are sealed")
         except PeerError as error:
             logger.warning("Ignored a frame in the name of %s: %s", peer, error)
         return Opened(unsealed=kind is None)

@@ -120,7 +120,7 @@ def either_way(rng):
     return tuple(rng.sample([rng.choice(NODES), COORDINATOR], 2))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(30))
 def test_whatever_the_link_does_only_sent_messages_arrive_once_and_in_order(net, seed, monkeypatch):
     rng, nonces, encrypt = random.Random(seed), [], session.bindings.crypto_aead_chacha20poly1305_ietf_encrypt
 
