@@ -184,6 +184,16 @@ def test_a_whole_conversation_played_again_delivers_nothing(net, restarted):
     assert [net.deliver(*mail).payload for mail in recording] == [None] * len(recording)
 
 
+@pytest.mark.parametrize("way", [("north", COORDINATOR), (COORDINATOR, "north")])
+def test_a_message_held_back_from_an_earlier_session_cannot_follow_a_newer_one(net, way):
+    assert net.meet().passes(*way)
+    net.send(*way)
+    held_back = net.flying.pop()
+    net.deliver(COORDINATOR, "north", Frame.RESET.pack())
+    assert net.settle().passes(*way)
+    assert net.deliver(*held_back).payload is None
+
+
 def test_a_forged_reset_loses_no_message(net):
     net.meet().passes("north", COORDINATOR)
     net.deliver(COORDINATOR, "north", Frame.RESET.pack())
