@@ -29,7 +29,9 @@ def run_job(blobs: Blobs, worker: Callable[[Record], Record], job: Record) -> Re
 
 def with_stations(machine: Machine, coordinator: Coordinator, store: Store, desk: DeskFolder | None) -> Machine:
     cursors = store.history(CountsCursor)
-    return StationReceiver(machine, coordinator.ignores, cursors, store.log_over, desk.receive if desk else None)
+    return StationReceiver(
+        machine, coordinator.ignores, cursors, store.log_over, store.logged, desk.receive if desk else None
+    )
 
 
 def own_selector(trial: Trial) -> Selector | None:

@@ -23,6 +23,7 @@ from sunfed.protocol.events import (
     Timed,
     Undecodable,
 )
+from sunfed.protocol.history import LABELS
 from sunfed.protocol.jobs import Create, Created, Evaluate, Evaluated, Failed, LabelsRead, ReadLabels
 from sunfed.protocol.messages import Decline, Invitation, Message, Offer, Pass, Report, Update
 from sunfed.records import Record
@@ -45,7 +46,6 @@ from sunfed_coordinator.state.trial import Orders, Trial
 
 JOB_RETRY_S = 300.0
 FIRST_ROUND_S = 900.0  # that the first round may wait for nodes which are still scanning their data
-LABELS = "labels"  # the work of a round that the coordinator does alone
 RESTING = "the model has stopped improving, and waits for new data"
 
 

@@ -24,6 +24,7 @@ def make_row(
         invited=len(seats),
         updates=sum(seat.outcome == "stored" for seat in seats.values()),
         adopted=fresh,
+        model=model if fresh else None,
         accuracy=evaluated.accuracy if evaluated else None,
         by_class=evaluated.by_class if evaluated and fresh else {},
         score=score.changed(by_class={}) if score and not fresh else score,

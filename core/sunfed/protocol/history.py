@@ -5,6 +5,7 @@ from typing import ClassVar
 from sunfed.protocol.model_card import TrainConfig, Work
 from sunfed.records import Keyed, Record
 
+LABELS = "labels"  # the work of a round that the coordinator does alone
 _WORDS = {"statistics": "feature statistics", "head": "a step of the head", "check": "validation"}
 
 
@@ -100,6 +101,7 @@ class Round(Keyed):
     by_class: dict[str, float]
     score: Score | None  # of the adopted model
     note: str = ""
+    model: str | None = None  # the fingerprint of the one that was adopted
 
 
 class Totals(Keyed):
@@ -123,6 +125,18 @@ class Events(Keyed):
     KEY: ClassVar = "Events"
 
     by_class: dict[str, int]
+
+
+class NodeEvents(Events):
+    """The sum of one node's `Events`, at time 0. A report reads the sums, since the hours are many."""
+
+    KEY: ClassVar = "NodeEvents"
+
+
+class FleetEvents(Events):
+    """The sum of all nodes' `Events` for one hour."""
+
+    KEY: ClassVar = "FleetEvents"
 
 
 # What a node logs, and sends to the coordinator under these names.

@@ -72,6 +72,13 @@ class Store:
         """Log a row in place of the one with the same kind, owner and time."""
         self._replacing[record.KEY, owner, at_s] = record
 
+    def logged(self, kind: type[RecordT], owner: str, at_s: float) -> RecordT | None:
+        """The row that `log_over` would replace, whether or not it is committed."""
+        if (place := (kind.KEY, owner, at_s)) in self._replacing:
+            return kind.model_validate(self._replacing[place])
+        row = self._db.execute("SELECT value FROM history WHERE kind = ? AND owner = ? AND at_s = ?", place).fetchone()
+        return row and kind.model_validate(msgpack.unpackb(row[0]))
+
     def load(self, owner: str, prefix: str = "") -> dict[str, Any]:
         """Return each key's record as plain data, for its machine to validate."""
         query = "SELECT key, value FROM state WHERE owner = ?1 AND key >= ?2 AND key < ?2 || char(1114111)"
