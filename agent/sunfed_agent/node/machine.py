@@ -332,7 +332,8 @@ class Node(Timed):
     def _end_turn(self, turn: Turn, could_work: bool) -> None:
         opened_s = self._open_offer.opening_s(self.state.earliest_s)
         earliest_s = self.resources.budget.earliest_next_s(opened_s, self._now_s, could_work)
-        self._out.append(Log(turn))
+        if self.setup.has_labels:  # otherwise it offers only to get models, and sits nothing out
+            self._out.append(Log(turn))
         self._set(turn=self.state.turn + 1, earliest_s=earliest_s, duty=None)
         self._open_offer.close()
         self._ask_at_once()

@@ -206,6 +206,7 @@ class TelemetrySender(Wrapper):
         reading, margin, local = resources.reading, resources.margin(), resources.local
         spent = "the month's data allowance is spent" if resources.spare_bytes() <= 0 else ""
         deployed = self._node.deployed
+        reason = margin.reason if margin.energy_j <= 0 else local.problem or spent
         code, fault = self._fault()  # it comes first, so that it shows at night too
         return Status(
             release=self._release[:64],
@@ -215,7 +216,7 @@ class TelemetrySender(Wrapper):
             capacity_j=reading.capacity_j,
             reserve_j=margin.threshold_j,
             load_w=reading.load_w if self._load_w is None else self._load_w,
-            reason=(fault or (margin.reason if margin.energy_j <= 0 else local.problem or spent))[:MAX_REASON],
+            reason=(fault or (reason if self._node.setup.has_labels else ""))[:MAX_REASON],
             used_bytes=resources.allowance.used_bytes(now_s) + KEEP_ALIVE_BYTES,
             monthly_bytes=resources.allowance.monthly_bytes,
             held_back=tuple(name[:64] for name in local.stock.held_back[:MAX_HELD_BACK]),
