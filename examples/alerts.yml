@@ -77,3 +77,57 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Validation accuracy is more than five points below the week's best.
+
+      # Camera stations. The coordinator and the nodes apply the limits, as for `sunfed status`.
+      - alert: CameraDead
+        expr: sunfed_node_camera_quiet == 1
+        for: 30m
+        labels: {severity: critical}
+        annotations:
+          summary: "The camera of {{ $labels.node }} has stopped giving frames."
+
+      - alert: DiskFilling
+        expr: sunfed_node_disk_free_bytes and on (instance, node) sunfed_node_disk_filling == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} has {{ $value | humanize }}B of disk left."
+
+      - alert: StationFault
+        expr: sunfed_node_station_fault == 1
+        for: 30m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.node }} cannot classify frames, or hand in pictures. `sunfed status` says why."
+
+      - alert: ModelBehind
+        expr: sunfed_node_model_far_behind == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} is not getting the adopted model."
+
+      - alert: LabelsUnreadable
+        expr: sunfed_desk_fault == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: The coordinator cannot read its labels. `sunfed status` says why.
+
+      # Put your own class in place of "fox". Counts can fall and can come late, so neither rule uses increase().
+      # This one stands until the last such event is a day old, or a new model takes it for something else.
+      - alert: ClassSeen
+        expr: sunfed_node_recent_events{class="fox"} > 0
+        labels: {severity: info}
+        annotations:
+          summary: "The model counted {{ $value }} of {{ $labels.class }} at {{ $labels.node }} in the last 24 hours."
+
+      # This one stands for an hour after the total rises, however old the frames are. A fall in that hour can hide it.
+      - alert: ClassCountRose
+        expr: >-
+          sunfed_node_events{class="fox"}
+          - (last_over_time(sunfed_node_events{class="fox"}[30d] offset 1h) or 0 * sunfed_node_events{class="fox"})
+          > 0
+        labels: {severity: info}
+        annotations:
+          summary: "The model counted {{ $value }} more of {{ $labels.class }} at {{ $labels.node }}."

@@ -62,8 +62,10 @@ def _look(folder: Path, name: str | None, fleet_folder: Path | None) -> Overview
 def lines(view: Overview) -> list[str]:
     headlines = view.headlines | ({"Page": view.facts["page"]} if view.facts.get("page") else {})
     headings, rows = view.table()
+    stations = view.stations()
     if view.role == "node":
-        headlines, rows = dict(zip(headings, rows[0], strict=True)) | headlines, []
+        station = {heading: cell for row in stations for heading, cell in row.items() if heading != "Station"}
+        headlines, rows, stations = dict(zip(headings, rows[0], strict=True)) | station | headlines, [], []
     parts = [
         columns([list(pair) for pair in headlines.items()]),
         [
@@ -71,6 +73,7 @@ def lines(view: Overview) -> list[str]:
             *(f"note  {printable(text)}" for text in view.notes),
         ],
         columns([list(headings), *rows]) if rows else [],
+        *(columns([list(it[0]), *(list(row.values()) for row in it)]) for it in (stations, view.counts) if it),
     ]
     return [line for part in parts if part for line in ("", *part)][1:]
 

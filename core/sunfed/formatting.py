@@ -36,6 +36,14 @@ def energy(energy_j: float) -> str:
     return f"{energy_j:,.0f} J" if energy_j >= 100 else f"{energy_j:.3g} J"
 
 
+def size(size_bytes: float) -> str:
+    return f"{size_bytes / 1e9:,.1f} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:,.0f} MB"
+
+
+def counted(count: int, one: str, many: str = "") -> str:
+    return f"{count:,} {one if count == 1 else many or f'{one}s'}"
+
+
 def cell(text: str) -> str:
     """For a CSV file: a spreadsheet would run text that starts like a formula."""
     text = text.replace("\0", "\\x00")  # Python 3.10's csv refuses it

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from sunfed import formatting
+from sunfed.config.classes import UNKNOWN
 from sunfed.units import DAY_S, HOUR_S, WH_J
 from sunfed_agent.control.costs import upkeep_bytes
-from sunfed_coordinator.report import accuracy
+from sunfed_coordinator.report import accuracy, counts, findings
 from sunfed_emulator.devices import Device
 from sunfed_emulator.hardware.supply import Supply
 from sunfed_emulator.scenario import Scenario
@@ -65,16 +66,37 @@ def describe(facts: dict[str, Any]) -> dict[str, str]:
     """The headline figures, for the terminal and the report alike."""
     if facts["task"] == "none":
         return _describe_energy(facts)
+    if has_cameras(facts):
+        learning = _describe_cameras(facts)
+    else:
+        participation = {"Participation": f"{facts['participation_ratio']:.1%}"}
+        learning = accuracy.headlines(facts) | findings.camera_headlines(facts) | participation
+    own = f" ({facts['label_rounds']} for new labels)" if facts.get("label_rounds") else ""
     return {
         "Method": f"{facts['method']} on {facts['task']}, {facts['nodes']} nodes",
-        "Rounds": f"{facts['rounds']} in {facts['days']:.3g} days",
-        **accuracy.headlines(facts),
-        "Participation": f"{facts['participation_ratio']:.1%}",
+        "Rounds": f"{facts['rounds']}{own} in {facts['days']:.3g} days",
+        **learning,
         "Blackout": f"{facts['blackout_ratio']:.1%} of node time",
         "Asleep": f"{facts['hours_slept']:,.0f} node hours",
         "Learning energy": formatting.energy(facts["learning_energy_j"]),
+        **({"Inference energy": formatting.energy(facts["inference_energy_j"])} if has_cameras(facts) else {}),
         "Traffic": f"{facts['bytes_up'] / 1e6:,.1f} MB up, {facts['bytes_down'] / 1e6:,.1f} MB down",
     }
+
+
+def has_cameras(facts: dict[str, Any]) -> bool:
+    return facts.get("labels_asked") is not None
+
+
+def _describe_cameras(facts: dict[str, Any]) -> dict[str, str]:
+    lines = {}
+    if facts["balanced_accuracy"] is not None:
+        weakest, recall = min(facts["accuracy_by_class"].items(), key=lambda item: item[1])
+        lines["Balanced accuracy"] = f"{facts['balanced_accuracy']:.1%} test; the weakest is {weakest}, at {recall:.0%}"
+    lines |= accuracy.headlines(facts) | {"Labels asked for": f"{facts['labels_asked']:,}"}
+    lines |= {key: words for key, words in findings.camera_headlines(facts).items() if key == "Labels"}
+    events = facts["counts"][counts.TOTAL] if facts["counts"] else {UNKNOWN: 0}
+    return lines | {"Events counted": f"{sum(events.values()):,}, of which {events[UNKNOWN]:,} {UNKNOWN}"}
 
 
 def _describe_energy(facts: dict[str, Any]) -> dict[str, str]:

@@ -14,6 +14,8 @@ from sunfed.units import DAY_S
 from sunfed_emulator.fleet.simulation import Fleet
 from sunfed_emulator.run import emulate
 from sunfed_emulator.scenario import load_scenario
+from sunfed_emulator.summary import describe
+from support.reporting_fleet import read_csv
 from support.tiny_models import IMAGE_PX, write_images, write_model
 
 DAYS, EACH = 3, 10
@@ -46,6 +48,11 @@ def run(settings, folder, monkeypatch):
     with closing(Store(folder, read_only=True)) as store:
         counts = sum((Counter(row.record.by_class) for row in store.history(Events)), Counter())
         assert {row.record.work for row in store.history(Round)} == {"labels"}
+    assert +Counter(facts["counts"]["in_all"]) == counts and facts["labels_asked"] == len(sent)
+    assert sum(int(row["events"]) for row in read_csv(folder / "counts.csv")) == counts.total()
+    assert not any(node["sat_out"] for node in facts["by_node"].values())
+    assert facts["label_rounds"] == facts["rounds"] and facts["rounds_to_target"] in (0, None)
+    assert describe(facts)["Events counted"] == f"{counts.total()}, of which {counts['unknown']} unknown"
     return facts, counts, sent
 
 

@@ -10,7 +10,7 @@ import pytest
 from sunfed.clock import Clock
 from sunfed.protocol.events import Log, Received, Save, Send, Tick
 from sunfed.protocol.history import Hour, Round, Score, Totals, Turn
-from sunfed.protocol.messages import COORDINATOR, Report, Status
+from sunfed.protocol.messages import COORDINATOR, Counts, Report, StationStatus, Status
 from sunfed.protocol.model_card import TrainConfig
 from sunfed.records import Blob
 from sunfed.service import run_lock
@@ -24,6 +24,7 @@ from sunfed_coordinator.state.node_reports import CoordinatorHealth
 from sunfed_coordinator.state.progress import GlobalState, ModelRecord
 from sunfed_coordinator.state.trial import Trial
 from sunfed_coordinator.state.versions import Version
+from sunfed_coordinator.wiring import with_stations
 
 MODEL = "1" * 64
 CHROMIUM_FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
@@ -51,6 +52,7 @@ STATUS = Status(
     asleep=False,
     next_in_s=900,
 )
+STATION = StationStatus(model=MODEL, frame_age_s=300, free_bytes=20 * 10**9, disk_bytes=64 * 10**9)
 HOUR = Hour(stored_j=96 * WH_J, capacity_j=240 * WH_J, threshold_j=118 * WH_J, solar_w=20, load_w=4)
 WORKED = Turn(
     round=1,
@@ -70,7 +72,7 @@ class Desk:
         folder.mkdir(exist_ok=True)
         (folder / "coordinator.toml").write_text("")
         self.folder, self.state, self.clock = folder, folder / "state", Clock(None)
-        self.store, self.sent = Store(self.state), {}
+        self.store, self.sent, self.revision = Store(self.state), {}, 0
         self.restart()
 
     def restart(self):
@@ -98,20 +100,32 @@ class Desk:
         report = Report(journal=1, clock_s=time.time(), status=STATUS.changed(**status), first=first, rows=packed)
         self.handle(Received(node, report), self.clock.now_s() - ago_s)
 
-    def round(self, number, ago_s=0, note=""):
+    def count(self, node, hours):
+        """`hours` has the events by class, for each number of hours before the one under way."""
+        hour_s = time.time() // HOUR_S * HOUR_S
+        rows = tuple((int(hour_s - ago * HOUR_S), by_class) for ago, by_class in hours.items())
+        self.revision += 1
+        counts = Counts(log=self.revision, after=0, upto=1, hours=rows)
+        with_stations(self.listener, self.coordinator, self.store, None).handle(
+            Received(node, counts), self.clock.now_s()
+        )
+
+    def round(self, number, ago_s=0, note="", model=None):
         accuracy, at_s = 1 - 1 / (number + 1), self.clock.now_s() - ago_s
         score = Score(validation=accuracy, test=None, by_class={})
         counts = {"offers": 3, "invited": 2, "updates": 2, "adopted": True, "by_class": {}}
-        row = Round(number=number, work="train", accuracy=accuracy, score=score, note=note, **counts)
+        row = Round(number=number, work="train", accuracy=accuracy, score=score, note=note, model=model, **counts)
         totals = Totals(learning_energy_j=900 * number, bytes_up=50_000 * number, bytes_down=90_000 * number)
         for record in (row, totals):
             self.store.log(COORDINATOR, at_s, record)
 
-    def adopt(self, *classes):
+    def adopt(self, *classes, round_=1):
         """A head that has learnt these classes."""
         blob = Blob(digest="0" * 64, size_bytes=1)
         head = Version(model=MODEL, whole=blob, exact=blob.digest, classes=classes)
-        progress = GlobalState(stage="rest", trained=head, adopted=ModelRecord(weights=head, backbone=head, round=1))
+        progress = GlobalState(
+            stage="rest", trained=head, adopted=ModelRecord(weights=head, backbone=head, round=round_)
+        )
         self.store.save(COORDINATOR, "state", FleetState(progress=progress))
 
     def site(self, node, classes, counts=None, holding=None, **member):

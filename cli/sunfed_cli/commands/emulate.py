@@ -73,7 +73,7 @@ def _print_results(facts: dict[str, Any], folder: Path) -> None:
     from sunfed_coordinator.report import findings
     from sunfed_emulator import summary
 
-    if facts["task"] != "none" and len(facts["by_node"]) <= 12:
+    if facts["task"] != "none" and len(facts["by_node"]) <= 12 and not summary.has_cameras(facts):
         nodes = [("Node", "Worked", "Sat out", "Configurations", "Most often")]
         for name, node in facts["by_node"].items():
             configs = node["configurations"]

@@ -64,6 +64,7 @@ class Accuracy(NamedTuple):
     unmeasured_classes: tuple[str, ...] = ()
     unmeasured_sites: tuple[str, ...] = ()
     unlearnt_classes: tuple[str, ...] = ()
+    spot_checked_sites: tuple[str, ...] = ()
 
     def facts(self) -> dict[str, Any]:
         return {
@@ -77,6 +78,7 @@ class Accuracy(NamedTuple):
             "unmeasured_classes": list(self.unmeasured_classes),
             "unmeasured_sites": list(self.unmeasured_sites),
             "unlearnt_classes": list(self.unlearnt_classes),
+            "spot_checked_sites": list(self.spot_checked_sites),
         }
 
 
@@ -105,6 +107,8 @@ def _from_counts(roster: Roster, adopted: ModelRecord, expected: Collection[str]
     unheard = [node for node in expected if not _has_offered(roster, node)]
     roster = _with_unheard(roster, len(unheard))
     validation = scores.measure(roster, adopted)
+    labels = roster.desk.labels
+    checked = labels.spot_checks if labels.checked_model == adopted.weights.model else {}
     found = Accuracy(
         validation=Figure(*validation.overall),
         by_class={name: Figure(*it) for name, it in validation.by_class.items()},
@@ -112,6 +116,7 @@ def _from_counts(roster: Roster, adopted: ModelRecord, expected: Collection[str]
         unmeasured_classes=tuple(validation.unmeasured_classes),
         unmeasured_sites=tuple(sorted({*validation.unmeasured_sites, *unheard}.intersection(expected))),
         unlearnt_classes=tuple(validation.unlearnt_classes),
+        spot_checked_sites=tuple(sorted(checked)),
     )
     if test := scores.measure_test(roster, adopted):
         return found._replace(source="nodes", test=Figure(*test))
@@ -166,7 +171,15 @@ def notes(facts: Facts) -> list[str]:
     source = facts.get("accuracy_source")
     if facts.get("validation") is None and not facts.get("validation_samples"):
         return found
-    if source == "coordinator":
+    if checked := facts.get("spot_checked_sites"):
+        found.append(
+            f"Validation at {some(checked)} rests on spot checks: frames drawn at random there, labelled at the desk "
+            "and not learnt from. It scores the model's best guess for a frame, not the counts"
+        )
+    if checked and facts["validation_by_site"].keys() <= set(checked):
+        test = ". Test is the coordinator's, over samples" if source == "coordinator" else ""
+        found.append(f"Validation is balanced over classes, and a site's figure over those in its spot checks{test}")
+    elif source == "coordinator":
         found.append("Validation is the nodes' figure, balanced over classes. Test is the coordinator's, over samples")
     elif source == "nodes":
         found.append("Test and validation are the nodes' figures, balanced over classes and not over samples")

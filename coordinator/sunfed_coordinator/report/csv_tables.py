@@ -10,6 +10,7 @@ from sunfed import formatting
 from sunfed.protocol.history import Hour, Inferred, Round, Score, Slept, Totals, Turn
 from sunfed.protocol.model_card import TrainConfig
 from sunfed.records import Keyed
+from sunfed_coordinator.report import counts
 from sunfed_coordinator.report.accuracy import Figure
 from sunfed_coordinator.report.stored_fleet import StoredFleet
 from sunfed_coordinator.state.node_reports import NodeTotals
@@ -102,6 +103,7 @@ TABLES: dict[str, Callable[[StoredFleet], Rows]] = {
     "hours.csv": _of_nodes(Hour),
     "sleeps.csv": _of_nodes(Slept),
     "inference.csv": _of_nodes(Inferred),
+    "counts.csv": counts.csv_rows,
 }
 
 

@@ -28,6 +28,10 @@ def label(text: str) -> str:
     return html.escape(printable(text), quote=False)
 
 
+def short_label(text: str) -> str:
+    return label(text if len(text) <= MAX_LABEL_CHARS else f"{text[: MAX_LABEL_CHARS - 1]}…")
+
+
 def plot(data: Iterable[Figure], x_title: str, y_title: str, height_px: int = 260, **y_options: Any) -> Figure:
     """The layout that every plot starts from. Traces without a value are left out."""
     traces = [trace for trace in data if any(value is not None for value in trace["y"])]
@@ -87,9 +91,9 @@ def accuracy_by_energy(rounds: Sequence[Row], totals: Sequence[Row]) -> Figure:
     return _accuracy(rounds, [round(energy_j / unit_j, 4) for energy_j in spent_j], f"Learning energy, {unit}")
 
 
-def _name_axis(figure: Figure, names: Sequence[str]) -> Figure:
+def name_axis(figure: Figure, names: Sequence[str]) -> Figure:
     """Positions stand in for names, which Plotly might otherwise read as numbers or dates."""
-    ticks = [label(name if len(name) <= MAX_LABEL_CHARS else f"{name[: MAX_LABEL_CHARS - 1]}…") for name in names]
+    ticks = [short_label(name) for name in names]
     axis = {"tickvals": list(range(len(names))), "ticktext": ticks} if len(names) <= MAX_LABELS else {}
     figure["layout"]["xaxis"] |= axis | {"showgrid": False, "automargin": True}
     for trace in figure["data"]:
@@ -97,7 +101,7 @@ def _name_axis(figure: Figure, names: Sequence[str]) -> Figure:
     return figure
 
 
-def _bars(name: str, y: Sequence[float | None], color: str) -> Figure:
+def bars(name: str, y: Sequence[float | None], color: str) -> Figure:
     return {"name": name, "type": "bar", "y": y, "marker": {"color": color}}
 
 
@@ -124,10 +128,10 @@ def _accuracy_bars(
     below = [_distance(it.value, it.low) for it in shown]
     whiskers = {"array": above, "arrayminus": below, "color": BLACK, "thickness": 1, "width": 2}
     data = [
-        _bars("Test", [_short(test.get(name)) for name in names], BLUE),
-        _bars("Validation", [_short(it.value) for it in shown], ORANGE) | {"error_y": whiskers},
+        bars("Test", [_short(test.get(name)) for name in names], BLUE),
+        bars("Validation", [_short(it.value) for it in shown], ORANGE) | {"error_y": whiskers},
     ]
-    figure = _name_axis(plot(data, title, "Accuracy", tickformat=".0%", range=[0, 1.02]), names)
+    figure = name_axis(plot(data, title, "Accuracy", tickformat=".0%", range=[0, 1.02]), names)
     figure["layout"]["xaxis"]["range"] = [-0.5, len(names) - 0.5]
     return figure
 
@@ -153,14 +157,14 @@ def turns_by_node(sums: Mapping[str, NodeTotals]) -> Figure:
     if many:
         names.sort(key=lambda name: -sums[name].updates)
     data = [
-        _bars("Updates", [sums[name].updates for name in names], GREEN),
-        _bars("Sat out", [sums[name].sat_out for name in names], PALE),
+        bars("Updates", [sums[name].updates for name in names], GREEN),
+        bars("Sat out", [sums[name].sat_out for name in names], PALE),
     ]
     if many:  # one shape draws much faster than a thousand
         data = [trace | {"type": "scatter", "stackgroup": "turns", "line": {"width": 0}} for trace in data]
     figure = plot(data, "Nodes, the most active first" if many else "Node", "Turns")
     figure["layout"]["barmode"] = "stack"
-    return _name_axis(figure, names)
+    return name_axis(figure, names)
 
 
 def traffic(rounds: Sequence[Row], totals: Sequence[Row]) -> Figure:

@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from sunfed.service.status import Overview, State
+from sunfed_coordinator.report.counts import RECENT, TOTAL
 from sunfed_coordinator.state.node_reports import NodeTotals
 from sunfed_coordinator.state.trial import Orders
 
@@ -58,6 +59,21 @@ NODE = {
     "month_used_bytes": ("used_bytes", "Data used in the last 31 days."),
     "month_allowed_bytes": ("monthly_bytes", "Data allowed in any 31 days."),
 }
+STATION = {
+    "frame_age_seconds": ("frame_ago_s", "Time since the newest frame that the node has reported."),
+    "camera_quiet": ("is_quiet", "1 if no frame has come for the node's serving.quiet_hours."),
+    "disk_free_bytes": ("free_bytes", "On the fuller of the disks that hold its frames and its state."),
+    "disk_size_bytes": ("disk_bytes", "Of that disk."),
+    "disk_filling": ("is_disk_filling", "1 if that disk is nearly full."),
+    "model_round": ("model_round", "The round of the model in use."),
+    "model_behind_seconds": ("behind_s", "Time since that model was replaced, or 0 if it is the adopted one."),
+    "model_far_behind": ("is_far_behind", "1 if the node has been awake for hours since then."),
+}
+# These are gauges: counts fall when a new model judges frames again, and a counter that falls is taken to have reset.
+EVENTS = {
+    "events": (TOTAL, "Events in all, as the model judged them. It can fall, so rate() and increase() do not apply."),
+    "recent_events": (RECENT, "Events in the last 24 hours, as the model judged them."),
+}
 SUMS = {
     "updates_total": ("updates", "Updates that the coordinator has stored."),
     "sat_out_total": ("sat_out", "Turns that ended without work."),
@@ -88,7 +104,11 @@ class _Snapshot(Collector):
         heard = [node for node in nodes if node.release is not None]
         releases = {(node.name, node.release): 1 for node in heard}
         yield _family("node_info", "The node's release.", ["node", "release"], releases)
-        for metrics, sources in ((NODE, {node.name: node for node in heard}), (SUMS, self._sums)):
+        stations = {node.name: node.station for node in heard if node.station}
+        faults = {(name,): bool(station.fault) for name, station in stations.items()}
+        yield _family("node_station_fault", "1 if it cannot classify frames, or hand in pictures.", ["node"], faults)
+        yield from _cameras(facts)
+        for metrics, sources in ((NODE, {node.name: node for node in heard}), (STATION, stations), (SUMS, self._sums)):
             for name, (key, text) in metrics.items():
                 values = {(node,): getattr(source, key) for node, source in sources.items()}
                 yield _family(f"node_{name}", text, ["node"], values)
@@ -105,6 +125,18 @@ def _findings(facts: Mapping[str, Any]) -> Iterator[Metric]:
     yield _family("node_fault", "1 for a node whose data seems faulty, with the reason.", ["node", "reason"], faults)
     left_out = {(node,): fault["left_out"] for node, fault in facts["faults"].items()}
     yield _family("node_left_out", "1 if a faulty node's data is left out of the model.", ["node"], left_out)
+
+
+def _cameras(facts: Mapping[str, Any]) -> Iterator[Metric]:
+    by_node = facts["counts"]["by_node"] if facts["counts"] else {}
+    for name, (key, text) in EVENTS.items():
+        events = {(node, label): count for node, own in by_node.items() for label, count in own[key].items()}
+        yield _family(f"node_{name}", text, ["node", "class"], events)
+    if desk := facts["desk"]:
+        labels = {(name,): count for name, count in desk["labels"].items()}
+        yield _family("desk_labels", "The coordinator's own pictures that are learnt from.", ["class"], labels)
+        yield _family("desk_waiting_pictures", "Pictures that wait for review.", [], {(): desk["waiting"]})
+        yield _family("desk_fault", "1 if the coordinator's labels cannot be read.", [], {(): bool(desk["fault"])})
 
 
 def _family(name: str, text: str, labels: list[str], values: Mapping[Any, float | None]) -> Metric:

@@ -22,6 +22,7 @@ REPORT_FILES = {
     "hours.csv": rb"node,(day|time),stored_(j,capacity_j|wh,threshold_wh),",
     "sleeps.csv": rb"node,(day|time),duration_s,reason",
     "inference.csv": rb"node,(day|time),samples,energy_j",
+    "counts.csv": rb"node,(day|hour),class,events",
 }
 
 

@@ -7,15 +7,18 @@ from sunfed import formatting
 from sunfed.config import thresholds
 from sunfed.formatting import some
 from sunfed.protocol.history import Hour, Round, Slept, Totals
+from sunfed.protocol.messages import COORDINATOR
 from sunfed.service import run_lock
-from sunfed.service.status import NodeView, Overview, Timeline, last_mark
+from sunfed.service.status import NodeView, Overview, StationView, Timeline, last_mark
 from sunfed.units import HOUR_S
-from sunfed_coordinator.report import accuracy, findings
+from sunfed_coordinator.report import accuracy, counts, findings
 from sunfed_coordinator.report.accuracy import Accuracy
 from sunfed_coordinator.report.stored_fleet import StoredFleet
 from sunfed_coordinator.state.node_reports import CoordinatorHealth
 
 OFF_S = 3 * HOUR_S  # an emulated node that is neither asleep nor logging its hours has run out
+FAR_BEHIND_HOURS = 6  # that a node has logged since its model was replaced, so a night of sleep is not held against it
+SEARCHED_ROUNDS = 5000
 
 
 def never_run() -> Overview:
@@ -30,15 +33,17 @@ def overview(fleet: StoredFleet) -> Overview:
         if node.name in fleet.faults:
             node.fault, node.left_out = fleet.faults[node.name], fleet.roster.is_left_out(node.name)
     _add_site_accuracies(view, fleet.accuracy)
+    _add_models(view, fleet)
     view.judge_nodes()
     if fleet.emulated_nodes:  # its batteries and links are past, so there is nothing to do about them
         view.problems, view.notes = [], view.problems + view.notes
-    view.facts |= findings.facts(fleet)
+    view.facts |= findings.facts(fleet, view.timeline)
+    _add_counts(view)
     view.problems += findings.problems(view.facts)
     view.notes[:0] = findings.notes(view.facts)
     _add_learning(view, fleet)
     classes = {name for holding in fleet.roster.holdings.values() for name in holding.classes}
-    view.notes += thresholds.lookalikes(classes)[:10]
+    view.notes += thresholds.lookalikes(classes.union(fleet.roster.desk.labels.by_class))[:10]
     return view
 
 
@@ -52,6 +57,8 @@ def _of_run(fleet: StoredFleet) -> Overview:
             node.state = "awake" if node.heard_ago_s < OFF_S else "silent"
         if (last := fleet.last(Slept, name)) and (left_s := last.at_s + last.record.duration_s - timeline.now_s) > 0:
             node.state, node.wakes_in_s = "asleep", left_s
+        if name in fleet.roster.members and fleet.roster.members[name].serves:
+            node.station = StationView(fleet.store.load(name, "deployed").get("deployed", {}).get("model"))
         node.note_last_turn(fleet.store)
         nodes.append(node)
     return Overview("run", timeline, False, nodes, headlines={"Emulated run": f"at {timeline.words(timeline.now_s)}"})
@@ -101,6 +108,49 @@ def _add_site_accuracies(view: Overview, measured: Accuracy) -> None:
             node.accuracy = "unmeasured"
 
 
+def _add_models(view: Overview, fleet: StoredFleet) -> None:
+    """Say which round each station's model is of, and how long ago another took its place."""
+    progress, stations = fleet.state.progress, {node.name: node.station for node in view.nodes if node.station}
+    for station in stations.values():
+        station.is_far_behind = False
+    if not (stations and progress and progress.adopted and progress.adopted.round):
+        return
+    adopted = progress.adopted.weights.model
+    rounds, replaced_s = _past_models(fleet, {station.model for station in stations.values()} - {adopted})
+    rounds |= {it.weights.model: it.round for it in (*progress.earlier, progress.adopted)}
+    for name, station in stations.items():
+        station.model_round, station.is_adopted = rounds.get(station.model), station.model == adopted
+        station.behind_s = 0.0
+        if (since_s := replaced_s.get(station.model)) is not None:
+            hours = fleet.store.newest(Hour, name, FAR_BEHIND_HOURS)
+            station.behind_s = max(0.0, view.timeline.now_s - since_s)
+            station.is_far_behind = sum(row.at_s > since_s for row in hours) == FAR_BEHIND_HOURS
+
+
+def _past_models(
+    fleet: StoredFleet, models: set[str | None]
+) -> tuple[dict[str | None, int], dict[str | None, float | None]]:
+    """Return the round of each, and when it was replaced. One that is not found dates from before those searched."""
+    rounds, replaced_s, later_s = dict[str | None, int](), dict[str | None, float | None](), None
+    for _, at_s, round_ in fleet.store.newest(Round, COORDINATOR, SEARCHED_ROUNDS):
+        if len(rounds) == len(models):
+            break
+        if (model := round_.get("model")) and model in models and model not in rounds:
+            rounds[model], replaced_s[model] = round_["number"], later_s
+        if round_["adopted"]:
+            later_s = at_s
+    return rounds, {model: replaced_s.get(model, later_s) for model in models}
+
+
+def _add_counts(view: Overview) -> None:
+    if not (counted := view.facts["counts"]):
+        return
+    view.counts = counts.table(counted)
+    for node in view.nodes:
+        if own := counted["by_node"].get(node.name):
+            node.recent_events = sum(own[counts.RECENT].values())
+
+
 def _add_health(view: Overview, health: CoordinatorHealth, mode: str, down_s: float) -> None:
     state = "running" if view.running else "finished" if health.finished else "not running"
     details = [state]
@@ -129,8 +179,9 @@ def _add_learning(view: Overview, fleet: StoredFleet) -> None:
     view.facts["rounds"] = last.record.number if last else 0
     view.facts |= {"round_ago_s": last and view.timeline.now_s - last.at_s, **spent.model_dump(exclude={"cpu_s"})}
     when = f", the last {formatting.span(view.facts['round_ago_s'])} ago" if last else ""
-    view.headlines["Rounds"] = f"{view.facts['rounds']:,}{when}"
-    view.headlines |= accuracy.headlines(view.facts)
+    own = f" ({fleet.state.own_rounds:,} for new labels)" if fleet.state.own_rounds else ""
+    view.headlines["Rounds"] = f"{view.facts['rounds']:,}{own}{when}"
+    view.headlines |= accuracy.headlines(view.facts) | findings.camera_headlines(view.facts)
     view.headlines["Learning energy"] = formatting.energy(spent.learning_energy_j)
     if view.facts.get("inference_j"):
         view.headlines["Inference energy"] = formatting.energy(view.facts["inference_j"])

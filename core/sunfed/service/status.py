@@ -1,7 +1,7 @@
 """A fleet or a node at a glance. The terminal, the page and the metrics all show one `Overview`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from datetime import datetime, timezone
 from typing import Any, Literal, NamedTuple
 
@@ -10,7 +10,7 @@ from sunfed.clock import CLOCK, Clock, Mark
 from sunfed.formatting import some
 from sunfed.protocol import codes
 from sunfed.protocol.history import Turn
-from sunfed.protocol.messages import Status
+from sunfed.protocol.messages import StationStatus, Status
 from sunfed.service.sealing_notes import Sealing
 from sunfed.storage.store import Store
 from sunfed.units import DAY_S, HOUR_S, WH_J
@@ -19,9 +19,11 @@ VERSION = 1  # of the JSON
 GRACE_S = 900.0  # past a report that was due; a link may take minutes to come back
 NIGHT_S = 16 * HOUR_S
 LOW_SHARE = 0.1
+LOW_DISK_SHARE, LOW_DISK_BYTES = 0.1, 10e9  # a disk is filling once what is free is under both
 
 State = Literal["awake", "asleep", "silent", "refused", "outdated", "retired", "revoked", "unheard", "stopped"]
-LEFT_OUT = "left out as faulty"
+LEFT_OUT, STATION_FAULT = "left out as faulty", "station fault"
+MAX_EXPLAINED = 5  # nodes with one kind of fault that get a line of their own
 
 
 def last_mark(store: Store) -> Mark | None:
@@ -61,6 +63,57 @@ class Timeline(NamedTuple):
 
 
 @dataclass
+class StationView:
+    """A node that classifies. None is unknown: only the coordinator knows of rounds, and of what is adopted."""
+
+    model: str | None = None  # the fingerprint of the one in use
+    frame_ago_s: float | None = None
+    is_quiet: bool | None = None
+    free_bytes: int | None = None
+    disk_bytes: int | None = None
+    is_disk_filling: bool | None = None
+    fault: str = ""
+    model_round: int | None = None
+    is_adopted: bool | None = None
+    behind_s: float | None = None  # since its model was replaced
+    is_far_behind: bool | None = None
+
+    @classmethod
+    def of(cls, status: StationStatus, ago_s: float) -> "StationView":
+        frame_ago_s = None if status.frame_age_s is None else status.frame_age_s + ago_s
+        view = cls(status.model, frame_ago_s, status.is_quiet, status.free_bytes, status.disk_bytes, fault=status.fault)
+        if status.free_bytes is not None and status.disk_bytes:
+            view.is_disk_filling = status.free_bytes < min(LOW_DISK_SHARE * status.disk_bytes, LOW_DISK_BYTES)
+        return view
+
+    def troubles(self) -> dict[str, bool]:
+        return {
+            "no frames from the camera": bool(self.is_quiet),
+            "disk nearly full": bool(self.is_disk_filling),
+            "not getting the adopted model": bool(self.is_far_behind),
+            STATION_FAULT: bool(self.fault),
+        }
+
+    def cells(self) -> dict[str, str]:
+        cells = {"Last frame": "", "Model": self._model(), "Free disk": ""}
+        if self.frame_ago_s is not None:
+            cells["Last frame"] = f"{formatting.span(self.frame_ago_s)} ago"
+        elif self.is_quiet or self.disk_bytes:  # otherwise it may watch no folder
+            cells["Last frame"] = "none yet"
+        if self.free_bytes is not None and self.disk_bytes:
+            cells["Free disk"] = f"{formatting.size(self.free_bytes)}, {self.free_bytes / self.disk_bytes:.0%}"
+        return cells
+
+    def _model(self) -> str:
+        name = (self.model or "none yet")[:8] if self.model_round is None else f"round {self.model_round}"
+        if self.is_adopted is None:
+            return name
+        if self.is_adopted:
+            return f"{name}, adopted"
+        return f"{name}, behind" + (f" for {formatting.span(self.behind_s)}" if self.model and self.behind_s else "")
+
+
+@dataclass
 class NodeView:
     """None is unknown. The figures are those of the node's latest report."""
 
@@ -83,6 +136,8 @@ class NodeView:
     accuracy: str = ""  # of the adopted model on its validation data, in words
     fault: str = ""  # what is wrong with its data
     left_out: bool = False  # for that fault
+    station: StationView | None = None
+    recent_events: int | None = None  # in the last 24 hours
 
     @classmethod
     def of(cls, name: str, status: Status, ago_s: float) -> "NodeView":
@@ -92,6 +147,7 @@ class NodeView:
         view.note_battery(status.stored_j, status.capacity_j, status.reserve_j, status.load_w)
         view.used_bytes, view.monthly_bytes = status.used_bytes, status.monthly_bytes
         view.held_back, view.reason, view.code = status.held_back, status.reason, status.code
+        view.station = StationView.of(status.station, ago_s) if status.station else None
         return view
 
     def note_battery(
@@ -112,7 +168,7 @@ class NodeView:
         """What someone should act on."""
         found = {self.state: self.state in ("silent", "refused", "outdated"), LEFT_OUT: self.left_out}
         if self.state in ("awake", "asleep"):
-            found |= self._reported_troubles()
+            found |= self._reported_troubles() | (self.station.troubles() if self.station else {})
         return [trouble for trouble, present in found.items() if present]
 
     def _reported_troubles(self) -> dict[str, bool]:
@@ -163,6 +219,7 @@ class Overview:
     headlines: dict[str, str] = field(default_factory=dict)  # the facts, in words
     problems: list[str] = field(default_factory=list)  # any of these makes the exit status 1
     notes: list[str] = field(default_factory=list)
+    counts: list[dict[str, str]] = field(default_factory=list)  # a table of events, with a row for each class
 
     def judge_nodes(self) -> None:
         """Put the nodes in trouble first, and say what is wrong."""
@@ -170,12 +227,16 @@ class Overview:
         gone = ("retired", "revoked")
         self.nodes.sort(key=lambda node: (not troubles[node.name], node.state in gone, _natural(node.name)))
         # A faulty node gets a line of its own, with the reason.
-        for kind in sorted({kind for kinds in troubles.values() for kind in kinds} - {LEFT_OUT}):
+        for kind in sorted({kind for kinds in troubles.values() for kind in kinds} - {LEFT_OUT, STATION_FAULT}):
             names = some(node.name for node in self.nodes if kind in troubles[node.name])
             if kind == "outdated":
                 self.problems.append(f"Upgrade sunfed on {names}: the release there is too old to take part")
             else:
                 self.problems.append(f"{kind.capitalize()}: {names}")
+        faulty = [(it.name, it.station.fault) for it in self.nodes if it.station and STATION_FAULT in troubles[it.name]]
+        self.problems += [f"Station fault on {name}: {fault}" for name, fault in faulty[:MAX_EXPLAINED]]
+        if others := faulty[MAX_EXPLAINED:]:
+            self.problems.append(f"Station fault: {some(name for name, _ in others)}")
         heard = [node for node in self.nodes if node.state in ("awake", "asleep")]
         if short := [node.name for node in heard if node.lasts_s is not None and node.lasts_s < NIGHT_S]:
             self.notes.append(f"Would not stay awake through {formatting.span(NIGHT_S)} of dark: {some(short)}")
@@ -189,15 +250,35 @@ class Overview:
 
     def as_data(self) -> dict[str, Any]:
         head = {"version": VERSION, "role": self.role, "time": self.timeline.stamp(self.timeline.now_s)}
-        nodes = [vars(node) | {"troubles": node.troubles()} for node in self.nodes]
+        nodes = [
+            vars(node) | {"station": node.station and asdict(node.station), "troubles": node.troubles()}
+            for node in self.nodes
+        ]
         tail = {"problems": self.problems, "notes": self.notes, "nodes": nodes}
         return head | {"running": self.running} | self.facts | tail
 
     def table(self) -> tuple[Sequence[str], list[list[str]]]:
         """Headings and rows, without the columns in which no node has anything."""
-        rows = [node.cells(self.timeline) for node in self.nodes]
-        headings = [heading for heading in (rows[0] if rows else ()) if any(row[heading] for row in rows)]
-        return headings, [[row[heading] for heading in headings] for row in rows]
+        rows = _filled([node.cells(self.timeline) for node in self.nodes])
+        return list(rows[0] if rows else ()), [list(row.values()) for row in rows]
+
+    def stations(self) -> list[dict[str, str]]:
+        """A table of their own, since one with every column would not fit a screen."""
+        return _filled(
+            [
+                {"Station": node.name}
+                | node.station.cells()
+                | {"Events, 24 h": "" if node.recent_events is None else f"{node.recent_events:,}"}
+                | {"Fault": node.station.fault}
+                for node in self.nodes
+                if node.station
+            ]
+        )
+
+
+def _filled(rows: list[dict[str, str]]) -> list[dict[str, str]]:
+    headings = [heading for heading in (rows[0] if rows else ()) if any(row[heading] for row in rows)]
+    return [{heading: row[heading] for heading in headings} for row in rows]
 
 
 def _natural(name: str) -> tuple[str, int, str]:

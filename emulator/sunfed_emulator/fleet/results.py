@@ -2,10 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from sunfed.protocol.history import Contribution, Round, Turn
+from sunfed.config.review import Origin
+from sunfed.protocol.history import LABELS, Contribution, Round, Turn
+from sunfed.service.status import Timeline
 from sunfed.units import DAY_S
+from sunfed_coordinator.desk.folder import DeskFolder, pictures
 from sunfed_coordinator.report import findings
 from sunfed_coordinator.report.stored_fleet import StoredFleet
 from sunfed_emulator.devices import Device
@@ -20,14 +24,15 @@ def summarise(fleet: Fleet, stored: StoredFleet) -> dict[str, Any]:
     updates: list[Contribution] = [row.record for row in fleet.store.history(Contribution)]
     configs = [update.config for update in updates if update.config]
     updates_by_node = Counter(update.node for update in updates if update.work != "check")
-    learning_rounds = sum(round_.work != "check" for round_ in rounds)
-    reached = (round_.number for round_ in rounds if (_accuracy(round_) or 0) >= scenario.target_accuracy)
+    learning_rounds = sum(round_.work not in ("check", LABELS) for round_ in rounds)
     by_node = _by_node(fleet)
     turns = sum(node["sat_out"] + sum(node["configurations"].values()) for node in by_node.values())
     return common_facts(scenario, devices, fleet.clock.now_s / DAY_S, turns) | {
         "rounds": len(rounds),
-        **findings.facts(stored),
-        "rounds_to_target": next(reached, None),
+        **findings.facts(stored, Timeline(fleet.clock.now_s)),
+        "label_rounds": sum(round_.work == LABELS for round_ in rounds),
+        "labels_asked": _labels_asked(fleet.desk, Path(scenario.task.data or "")) if fleet.desk else None,
+        "rounds_to_target": rounds_to_target(rounds, scenario.target_accuracy),
         "participation_ratio": updates_by_node.total() / (len(devices) * learning_rounds) if learning_rounds else 0.0,
         "active_nodes": updates_by_node.total() / learning_rounds if learning_rounds else 0.0,
         "jain_index": jain_index([updates_by_node[device.name] for device in devices]),
@@ -44,6 +49,24 @@ def summarise(fleet: Fleet, stored: StoredFleet) -> dict[str, Any]:
 def jain_index(shares: Sequence[float]) -> float | None:
     """1 when all took part equally often, and 1/n when one of n did everything."""
     return sum(shares) ** 2 / (len(shares) * sum(share**2 for share in shares)) if any(shares) else None
+
+
+def rounds_to_target(rounds: Sequence[Round], target: float) -> int | None:
+    """A round for new labels asks nothing of the nodes, so it is not counted."""
+    own = 0
+    for round_ in rounds:
+        own += round_.work == LABELS
+        if (_accuracy(round_) or 0) >= target:
+            return round_.number - own
+    return None
+
+
+def _labels_asked(desk: DeskFolder, given: Path) -> int:
+    """The pictures that nodes sent. The first labels may be a real fleet's, and so be named like them."""
+    sent = (
+        Path(entry.path) for folder in (desk.train, desk.inbox) for entry in pictures(folder) if Origin.of(entry.name)
+    )
+    return sum(not (given / path.relative_to(desk.root)).exists() or desk.inbox in path.parents for path in sent)
 
 
 def _accuracy(round_: Round) -> float | None:

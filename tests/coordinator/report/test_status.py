@@ -179,7 +179,7 @@ def test_names_stay_text_in_the_terminal_and_the_tables(nasty, capsys, tmp_path)
 
     assert sunfed(capsys, "report", nasty.folder, "--out", tmp_path / "paper")[0] == 0
     tables = {path.stem: read_csv(path) for path in (tmp_path / "paper").glob("*.csv")}
-    assert len(tables) == 7 and all(tables.values())
+    assert len(tables) == 8 and all(tables.values())
     assert not any(cell.startswith("=") for rows in tables.values() for row in rows for cell in row.values())
     quoted = {f"'{name}" if name[0] == "=" else name for name in NASTY}
     assert {row["class"] for row in tables["classes"]} == {row["node"] for row in tables["turns"]} == quoted
