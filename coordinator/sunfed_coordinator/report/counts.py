@@ -41,8 +41,8 @@ def _renamed(row: Mapping[str, Any], classes: ClassSettings) -> Counter[str]:
     return merged
 
 
-def facts(fleet: StoredFleet, timeline: Timeline) -> dict[str, Any] | None:
-    """None if no node has sent counts. The last 24 hours are those that began within a day."""
+def facts(fleet: StoredFleet, timeline: Timeline) -> dict[str, Any]:
+    """Empty if no node has sent counts. The last 24 hours are those that began within a day."""
     classes, now_s = fleet.state.classes, wall_s(timeline)
     by_node, ahead, dropped = {}, set(), set[str]()
     fleet_recent, fleet_total = Counter[str](), Counter[str]()
@@ -58,7 +58,7 @@ def facts(fleet: StoredFleet, timeline: Timeline) -> dict[str, Any] | None:
         fleet_total.update(total)
         dropped.update(name for name in total if name != UNKNOWN and not classes.name(name))
     if not by_node:
-        return None
+        return {}
     others = {"by_node": by_node, "dropped_classes": sorted(dropped), "nodes_dated_ahead": sorted(ahead)}
     return _by_class(fleet_recent, fleet_total) | others
 

@@ -17,11 +17,11 @@ def facts(fleet: StoredFleet, timeline: Timeline) -> dict[str, Any]:
     return fleet.accuracy.facts() | {"faults": faults, "stall": fleet.health.stall} | cameras
 
 
-def _desk(fleet: StoredFleet) -> dict[str, Any] | None:
-    """None if the coordinator has no pictures of its own."""
+def _desk(fleet: StoredFleet) -> dict[str, Any]:
+    """Empty if the coordinator has no pictures of its own."""
     desk = fleet.roster.desk
     if not (desk.labels.by_class or desk.waiting or desk.fault or desk.unused):
-        return None
+        return {}
     return {
         "labels": dict(sorted(desk.labels.by_class.items())),
         "spot_checks": sum(seen for site in desk.labels.spot_checks.values() for seen, _ in site.values()),
@@ -44,13 +44,13 @@ def camera_headlines(facts: Facts) -> dict[str, str]:
 
 def problems(facts: Facts) -> list[str]:
     stalls = [f"Learning has stalled: {facts['stall']}"] if facts.get("stall") else []
-    fault = (facts.get("desk") or {}).get("fault")
+    fault = facts.get("desk", {}).get("fault")
     desk = [f"The coordinator's labels cannot be read, so changes to them do not count: {fault}"] if fault else []
     return stalls + desk + _faults(facts, left_out=True, verdict="Left out as faulty")
 
 
 def notes(facts: Facts) -> list[str]:
-    unused = (facts.get("desk") or {}).get("unused")
+    unused = facts.get("desk", {}).get("unused")
     desk = [f"The pictures in the coordinator's train/ are not learnt from: {unused}"] if unused else []
     faults = _faults(facts, left_out=False, verdict="Faulty, but not left out")
     return faults + desk + accuracy.notes(facts) + counts.notes(facts)

@@ -128,7 +128,7 @@ def _findings(facts: Mapping[str, Any]) -> Iterator[Metric]:
 
 
 def _cameras(facts: Mapping[str, Any]) -> Iterator[Metric]:
-    by_node = facts["counts"]["by_node"] if facts["counts"] else {}
+    by_node = facts["counts"].get("by_node", {})
     for name, (key, text) in EVENTS.items():
         events = {(node, label): count for node, own in by_node.items() for label, count in own[key].items()}
         yield _family(f"node_{name}", text, ["node", "class"], events)

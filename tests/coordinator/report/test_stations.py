@@ -167,6 +167,7 @@ def test_the_desk_shows_its_labels_its_fault_and_what_a_spot_check_is(desk, caps
     assert "nodes' figure" not in text
     desk.store.save(COORDINATOR, "desk", Desk(fault="train has gone", unused="nodes hold shards"))
     code, _, data = look(capsys, desk)
+    assert data["counts"] == {}  # `compare` would take a null for a missing number
     assert code == 1 and "train has gone" in data["problems"][0] and "nodes hold shards" in data["notes"][0]
 
 
