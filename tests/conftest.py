@@ -1,1 +1,1 @@
-pytest_plugins = ["support.enrolled_fleet", "support.served_models"]
+pytest_plugins = ["support.browsers", "support.enrolled_fleet", "support.served_models"]

@@ -13,10 +13,11 @@ from sunfed.protocol.messages import COORDINATOR
 from sunfed.service.status import Overview
 from sunfed.storage.store import FILE_NAME
 from sunfed_agent.node import status
+from sunfed_cli.places import INSTALLED_FLEET
 from sunfed_coordinator.report import overview, stored_fleet
 from sunfed_coordinator.saved_model import state_folder
 
-INSTALLED = (Path("/var/lib/sunfed-fleet"), Path("/etc/sunfed"))
+INSTALLED = (INSTALLED_FLEET, Path("/etc/sunfed"))
 AGENT_CONFIG = "agent.toml"
 
 

@@ -26,13 +26,9 @@ def command(
     import sys
     import time
 
-    from sunfed.errors import InputError
-    from sunfed_cli import status_view
+    from sunfed_cli import places, status_view
 
-    given = [path for path in (place, fleet, config) if path]
-    if len(given) > 1:
-        raise InputError(f"{given[0]} and {given[1]} were both given. Give one of RUN, --fleet and --config.")
-    look = status_view.reader(given[0] if given else None)
+    look = status_view.reader(places.one_of(place, fleet, config))
     while True:
         gc.disable()  # in a large fleet, a third of the time would go on looking for cycles among the rows
         try:

@@ -1,10 +1,15 @@
 """The coordinator's `task.data`: labelled pictures in train/<class>/, and those that wait in review/<node>/."""
 
+import errno
 import hashlib
+import io
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime, timezone
 from pathlib import Path
+
+from PIL import Image
 
 from sunfed.config.review import INBOX, SKIPPED, Origin
 from sunfed.config.task import IMAGE_SUFFIXES
@@ -13,7 +18,8 @@ from sunfed.storage.blobs import write_atomically
 from sunfed_coordinator.state.desk import Listing
 
 MAX_WAITING = 2000  # pictures of one node
-SUFFIXES = {b"\xff\xd8\xff": ".jpg", b"\x89PN": ".png"}
+MAX_SIDE_PX = 1024  # a small file can unpack to a picture that fills the memory of the worker or the browser
+SUFFIXES = {"JPEG": ".jpg", "PNG": ".png"}
 
 
 class DeskFolder:
@@ -33,13 +39,13 @@ class DeskFolder:
 
     def receive(self, node: str, picture: Picture) -> str:
         """Put a picture in the inbox, unless it has come before. Return why it cannot be taken, if it cannot."""
-        if not (suffix := SUFFIXES.get(picture.data[:3])):
-            return "it is neither JPEG nor PNG"
+        if not (suffix := _suffix(picture.data)):
+            return f"it is not a JPEG or PNG of at most {MAX_SIDE_PX} pixels a side"
         taken = datetime.fromtimestamp(picture.taken_s, timezone.utc).strftime("%Y%m%dT%H%M%SZ")
         name, folder = Origin(node, taken, picture.reason).file_name(picture.key, suffix), self.inbox / node
         try:
             places = [folder, self.skipped / node, *(self.train.iterdir() if self.train.is_dir() else ())]
-            if any((place / name).exists() for place in places):
+            if any(os.path.lexists(place / name) for place in places):  # which a closed lost+found does not stop
                 return ""
             self.inbox.mkdir(exist_ok=True)  # and not its parents: a disk that is away must not be written over
             folder.mkdir(exist_ok=True)
@@ -47,8 +53,20 @@ class DeskFolder:
                 return f"{MAX_WAITING} of its pictures wait already. Label them with `sunfed review`"
             write_atomically(folder / name, picture.data)
         except OSError as error:
-            return f"the coordinator cannot write to its task.data: {error.strerror}"
+            remedy = (
+                "Under systemd, add it to the unit's ReadWritePaths"
+                if error.errno == errno.EROFS
+                else "Check that folder"
+            )
+            return f"the coordinator cannot write to its task.data: {error.strerror}. {remedy}"
         return ""
+
+
+def _suffix(data: bytes) -> str | None:
+    """Only the header is read."""
+    with suppress(Exception), Image.open(io.BytesIO(data), formats=list(SUFFIXES)) as image:  # Pillow raises many types
+        return SUFFIXES[image.format or ""] if max(image.size) <= MAX_SIDE_PX else None
+    return None
 
 
 def pictures(folder: Path | str) -> Iterator[os.DirEntry[str]]:

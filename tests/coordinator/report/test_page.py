@@ -1,45 +1,19 @@
 """The live page and the report, in Chromium."""
 
 import json
-import shutil
-from contextlib import contextmanager
 
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from sunfed.formatting import printable
 from sunfed.protocol.history import Turn
 from sunfed_coordinator import orders
 from sunfed_coordinator.report.server import serving
 from sunfed_coordinator.settings import PageSettings
+from support.browsers import needs_chromium, visit
 from support.fleet_processes import Processes, needs_mosquitto
-from support.reporting_fleet import CHROMIUM_FLAGS, HOUR, NASTY, sunfed
+from support.reporting_fleet import HOUR, NASTY, sunfed
 
-CHROMIUM = shutil.which("chromium")
-PATIENCE_MS = 120_000
-
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
-expect.set_options(timeout=PATIENCE_MS)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=CHROMIUM_FLAGS)
-
-
-@contextmanager
-def visit(browser, address, width_px=1200):
-    """Fail on any error in the console, and on any request to another place."""
-    page, errors, outside = browser.new_page(viewport={"width": width_px, "height": 800}), [], []
-    page.set_default_timeout(PATIENCE_MS)
-    page.on("console", lambda message: message.type == "error" and errors.append(message.text))
-    page.on("pageerror", lambda error: errors.append(error))
-    page.on("request", lambda sent: sent.url.startswith((address, "data:", "blob:")) or outside.append(sent.url))
-    page.goto(address)
-    yield page
-    assert (errors, outside) == ([], [])
-    page.close()
+pytestmark = needs_chromium
 
 
 def section(page, heading):
