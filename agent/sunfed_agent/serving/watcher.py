@@ -140,16 +140,18 @@ class Watcher:
         if self._arrivals:
             self._arrivals.close()
 
-    def _classify(self, arrivals: Arrivals, files: list[tuple[str, Stamp]]) -> None:
+    def _classify(self, arrivals: Arrivals, files: list[tuple[str, Stamp]], is_retry: bool = False) -> None:
         deployed = self._required()
         request = Request(deployed=deployed, paths=tuple(os.fsencode(path) for path, _ in files))
         self._results.discard()
         try:
             self.child.classify(request, lambda prediction: self._results.add(prediction, deployed.model))
         except Crashed as error:
-            if len(files) > 1:  # find the one that is to blame, so that it cannot hold up the rest for ever
+            if (
+                not is_retry
+            ):  # one file may be to blame, and must not hold up the rest; or none, if the child was killed
                 for file in files:
-                    self._classify(arrivals, [file])
+                    self._classify(arrivals, [file], is_retry=True)
                 return
             self._results.add(Prediction(files[0][0], error=str(error)), deployed.model)
         self._results.flush()  # first: after a power cut a row may stand twice, but none is missing

@@ -168,6 +168,21 @@ for request in inbox:
     assert served.rows("error") == [("a.csv", ""), ("b.csv", "the serving process ended with status 9"), ("c.csv", "")]
 
 
+def test_a_lone_file_is_not_blamed_for_a_child_that_was_killed(node, table, monkeypatch):
+    served, deaths = node(), [child.Crashed("the serving process was killed")]
+
+    def classify(request, take):
+        if deaths:
+            raise deaths.pop()
+        take(Prediction(os.fsdecode(request.paths[0]), 1, "calm", 1.0))
+
+    monkeypatch.setattr(served.watcher.child, "classify", classify)
+    served.adopt(table.card, table.model)
+    (served.folder / "a.csv").write_text(CALM)
+    served.settle()
+    assert served.rows("label", "error") == [("a.csv", "calm", "")]
+
+
 def test_a_swept_model_blames_no_file_and_an_idle_child_ends(node, table):
     served = node(warm_s=0)
     served.adopt(table.card, table.model)
