@@ -74,7 +74,7 @@ def serve(settings: AgentSettings, make_sensor: Callable[[float], Sensor]) -> No
         profile,
         lambda _turn: radio,
         settings.serving.enabled,
-        settings.has_labels,
+        settings.has_labels(service.saved()),
         bool(settings.shard),
     )
     node = Node(setup, service.saved())
@@ -85,7 +85,7 @@ def serve(settings: AgentSettings, make_sensor: Callable[[float], Sensor]) -> No
     upkeep = Upkeep(service, settings.name, profile.row("forward", 64).extra_w)
     service.poll(upkeep.rows, REPORT_S)
     if settings.task.data:
-        service.poll(DataWatch(settings.task.data).changes, data_watch.LOOK_S)
+        service.poll(DataWatch(settings.task, setup.has_labels).changes, data_watch.LOOK_S)
     now_s, release = service.clock.now_s(), version("sunfed")
     with (
         run_lock.announced(folder),

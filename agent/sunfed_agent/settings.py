@@ -1,5 +1,6 @@
 """The agent's settings."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from sunfed.records import Name
 from sunfed.service.mqtt import BrokerSettings
 from sunfed.storage.backbone_file import BACKBONE_NAME
 from sunfed_agent.control.settings import BudgetSettings
+from sunfed_agent.node.data_watch import may_hold_pictures
+from sunfed_agent.node.state import LocalState
 from sunfed_agent.power.settings import PowerSettings
 from sunfed_agent.serving import ServingSettings
 
@@ -54,9 +57,16 @@ class AgentSettings(WithMethod):
         return self
 
     @property
-    def has_labels(self) -> bool:
+    def may_lack_labels(self) -> bool:
         """A camera station needs none."""
-        return bool(self.task.data or self.task.name != "folder" or not self.serving.enabled)
+        return self.task.name == "folder" and self.serving.enabled
+
+    def has_labels(self, saved: Mapping[str, Any]) -> bool:
+        """Whether the node should have some. If its `saved` state shows any, an empty folder is a disk that is away."""
+        if not (self.may_lack_labels and self.task.data):
+            return not self.may_lack_labels
+        had_some = LocalState.model_validate(saved.get("knowledge", {})).stock.classes
+        return bool(had_some) or may_hold_pictures(Path(self.task.data, "train"))
 
     def worker_config(self) -> WorkerConfig:
         """The worker and the serving child share it, and so their engines."""

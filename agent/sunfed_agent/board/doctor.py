@@ -8,6 +8,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import closing, suppress
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from sunfed.clock import EARLIEST_CREDIBLE_S
 from sunfed.config.task import TABLE_TASKS
 from sunfed.errors import InputError
 from sunfed.service.mqtt import CONNECT_S, BrokerSettings, Link
+from sunfed.storage.store import Store
 from sunfed_agent.board.power_checks import Check, check_power
 from sunfed_agent.board.provision import check_identity
 from sunfed_agent.board.suspend import Suspender
@@ -39,6 +41,8 @@ def examine(settings: AgentSettings, try_suspend: bool) -> Iterator[Check]:
     yield from check_power(settings.power)
     yield check_clock(time.time())
     yield check_disk(state_dir, root, is_jetson)
+    if settings.serving.folder:
+        yield check_frames(Path(settings.serving.folder))
     yield check_certificates(settings.name, settings.broker)
     yield check_broker(settings.name, settings.broker)
     if is_jetson or settings.task.name not in WITHOUT_TORCH:
@@ -47,6 +51,22 @@ def examine(settings: AgentSettings, try_suspend: bool) -> Iterator[Check]:
     else:
         yield Check("torch", True, f"not tried, since task.name = {settings.task.name!r} does not use it")
     yield check_suspend(Suspender(state_dir, root), try_suspend)
+
+
+def needs_data(settings: AgentSettings) -> bool:
+    saved = {}
+    with suppress(InputError), closing(Store(Path(settings.state_dir), read_only=True)) as store:
+        saved = store.load(settings.name)
+    return settings.has_labels(saved)
+
+
+def check_frames(folder: Path) -> Check:
+    try:
+        os.scandir(folder).close()
+    except OSError as error:
+        remedy = "Set serving.folder to the camera's folder, and let the agent's user read it."
+        return Check("frames", False, f"{folder}: {error.strerror}", remedy)
+    return Check("frames", True, f"{folder} can be read")
 
 
 def check_clock(wall_s: float) -> Check:

@@ -2,7 +2,9 @@
 
 import os
 from contextlib import suppress
+from pathlib import Path
 
+from sunfed.config.task import FOLDER_TASKS, IMAGE_SUFFIXES, TaskSettings
 from sunfed.protocol.events import Reconfigured
 from sunfed_agent.node.state import DataChanged
 
@@ -11,8 +13,11 @@ LONGEST_WAIT_LOOKS = 10  # a scan starts a worker, so it waits for a copy to end
 
 
 class DataWatch:
-    def __init__(self, root: str) -> None:
-        self._root, self._waited = root, 0
+    """Of an image task's folder it watches train/ alone, since a camera may well write beside it."""
+
+    def __init__(self, task: TaskSettings, has_labels: bool) -> None:
+        self._root = Path(task.data or "", "train" if task.name in FOLDER_TASKS else "")
+        self._has_labels, self._waited = has_labels, 0
         self._times = self._walk()
 
     def changes(self) -> list[Reconfigured]:
@@ -21,10 +26,11 @@ class DataWatch:
             if self._waited < LONGEST_WAIT_LOOKS:
                 return []
         has_changed, self._waited = self._waited > 0, 0
-        return [Reconfigured(DataChanged())] if has_changed else []
+        self._has_labels = self._has_labels or (has_changed and may_hold_pictures(self._root))
+        return [Reconfigured(DataChanged())] if has_changed and self._has_labels else []
 
     def _walk(self) -> dict[str, int | None]:
-        times, folders = {}, [(self._root, 0)]
+        times, folders = {}, [(str(self._root), 0)]
         while folders:
             folder, depth = folders.pop()
             times[folder] = _changed_ns(folder)
@@ -33,6 +39,18 @@ class DataWatch:
                 found = (it for it in entries if not it.name.startswith(".") and it.is_dir(follow_symlinks=depth < 2))
                 folders += [(entry.path, depth + 1) for entry in found]
         return times
+
+
+def may_hold_pictures(folder: Path) -> bool:
+    """One that cannot be listed may, and a scan will then say what is wrong with it."""
+    errors: list[OSError] = []
+    for parent, children, names in os.walk(folder, onerror=errors.append):
+        children[:] = [name for name in children if not name.startswith(".") and name != "lost+found"]
+        if any(name.lower().endswith(IMAGE_SUFFIXES) and not name.startswith(".") for name in names):
+            return True
+        if any(Path(parent, name).is_symlink() for name in children):  # a class on another disk
+            return True
+    return any(not isinstance(error, FileNotFoundError) for error in errors)
 
 
 def _changed_ns(folder: str) -> int | None:

@@ -109,6 +109,7 @@ class Node(Timed):
                 what = "the coordinator's copy of the model" if holder == COORDINATOR else "its update"
                 self._decline(assignment, f"{what} is damaged or gone")
             case Reconfigured(DataChanged()):
+                self.resources.has_labels = True
                 self.resources.request_scan(at_once=True)
             case Undecodable(_, problem):
                 self._open_offer.silence = f"the coordinator's messages cannot be read: {problem}"

@@ -38,7 +38,7 @@ class NodeSetup:
     profile: Profile
     radio: Callable[[int], Radio]  # the link during a given turn
     serves: bool = True  # fetch each adopted model, for inference, even when sitting out
-    has_labels: bool = True  # False for a camera station with no `task.data`
+    has_labels: bool = True  # False for a camera station that has never had any
     is_shard: bool = False
 
 
@@ -58,6 +58,7 @@ class Resources:
         self.worker = WorkerState()
         self.reading, self.now_s = Reading(None, None, None, None), 0.0
         self.local: LocalState = LocalState.model_validate(saved.get("knowledge", {}))
+        self.has_labels = setup.has_labels
         if not setup.has_labels:  # what it has released stays known, should labels come again
             self.local = self.local.changed(
                 stock=DataSummary(ledger=self.local.stock.ledger, books=self.local.stock.books),
@@ -111,7 +112,7 @@ class Resources:
             self.local = self.local.changed(surveyed_s=surveyed_s - SCAN_S)
 
     def scan_is_due(self, has_offer: bool = False) -> bool:
-        if not self._setup.has_labels or (has_offer and not (self.local.problem or self._files_changed)):
+        if not self.has_labels or (has_offer and not (self.local.problem or self._files_changed)):
             return False
         surveyed_s = self.local.surveyed_s
         every_s = DATA_AWAY_SCAN_S if self.local.problem_code == codes.NO_DATA else SCAN_S

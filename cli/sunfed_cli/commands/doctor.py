@@ -25,7 +25,9 @@ def command(
     from sunfed_agent.board import doctor
     from sunfed_agent.settings import AgentSettings
 
-    settings = validate(AgentSettings, read_toml(config), config)
+    settings = validate(AgentSettings, read_toml(config), config, needs_data=False)
+    if doctor.needs_data(settings):
+        validate(AgentSettings, read_toml(config), config)
     logging.basicConfig(level=logging.ERROR)  # each warning comes back as a failed check
     become_owner(Path(settings.state_dir))
     checks = []

@@ -43,6 +43,15 @@ def test_a_sound_board_passes_and_a_jetson_must_use_its_gpu(board, broker):
     assert board.examine() == (0, {}) and board.devices == ["cuda", "auto"]
 
 
+def test_a_camera_station_needs_its_frames_and_no_labels(board, broker, sunfed):
+    board.config.write_text(f'task = {{name = "folder", data = "data"}}\n{board.config.read_text()}')
+    assert "there is no folder" in sunfed("doctor", "--config", board.config)[1]
+    board.config.write_text(f'serving.folder = "frames"\n{board.config.read_text()}')
+    assert list(board.examine()[1]) == ["frames"]
+    (board.config.parent / "frames").mkdir()
+    assert board.examine() == (0, {})
+
+
 def test_each_failure_comes_with_its_remedy(board, sunfed, monkeypatch):
     (board.root / "etc/nv_tegra_release").touch()
     (board.root / "proc/mounts").write_text("overlay / overlay rw 0 0\n")
