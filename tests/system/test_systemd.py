@@ -59,6 +59,25 @@ def test_onnx_runtime_is_shown_no_offline_core(service):
     assert f"\nBindReadOnlyPaths=-{cores}/online:{cores}/present\n" in (FILES / f"sunfed-{service}.service").read_text()
 
 
+@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("systemd-tmpfiles"), reason="needs root and systemd's tools")
+@pytest.mark.parametrize(("service", "folder"), [("sunfed-fleet", "pictures"), ("sunfed", "frames")])
+def test_a_service_and_a_person_in_its_group_can_move_each_others_pictures(tmp_path, service, folder):
+    (tmp_path / "etc").mkdir()
+    for tool, *options in (("sysusers",), ("tmpfiles", "--create")):
+        subprocess.run([f"systemd-{tool}", "--root", tmp_path, *options, FILES / f"{tool}.conf"], check=True)
+    home = tmp_path / "var/lib" / service
+
+    def can(user, group, umask, script):
+        rights = {"user": user, "group": user, "extra_groups": [group], "umask": umask}
+        return not subprocess.run(["sh", "-ec", f"cd -P {folder}; {script}"], cwd=home, **rights).returncode
+
+    own, person = home.stat().st_uid, 54321
+    assert can(own, own, 0o027, "mkdir -p review/pole; touch review/pole/1 review/pole/2")
+    assert can(person, own, 0o077, "mkdir -p train/fox; mv review/pole/1 train/fox; touch train/fox/seed")
+    assert can(own, own, 0o027, "mv review/pole/2 train/fox; cat train/fox/1 train/fox/2 train/fox/seed")
+    assert not can(person, person, 0o022, "ls")
+
+
 def test_the_installer_brings_all_that_learning_needs_but_torch():
     learning = read_toml(FILES.parent / "pyproject.toml")["project"]["optional-dependencies"]["learning"]
     left_out = set(learning) - {*install.WITHOUT_DEPENDENCIES, *install.BESIDE_THEM}
