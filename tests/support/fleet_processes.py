@@ -74,18 +74,19 @@ class Processes:
     def log(self, name):
         return (self.folder / name / "log").read_text()
 
-    def history(self, name, kind):
+    def history(self, name, kind, owner=None):
         """The rows of one kind that a service has committed."""
         if not (self.folder / name / "state" / FILE_NAME).exists():
             return []
         with closing(Store(self.folder / name / "state")) as store:
-            return [row.record for row in store.history(kind)]
+            return [row.record for row in store.history(kind) if owner in (None, row.owner)]
 
-    def wait_for(self, condition, patience_s=120):
+    def wait_for(self, condition, patience_s=120, detail=str):
         deadline_s = time.monotonic() + patience_s
         while not (outcome := condition()):
             if time.monotonic() > deadline_s:
-                pytest.fail("\n".join(f"--- {name}\n{self.log(name)[-2000:]}" for name in self.running))
+                logs = (f"--- {name}\n{self.log(name)[-2000:]}" for name in self.running)
+                pytest.fail("\n".join([str(detail()), *logs]))
             time.sleep(0.1)
         return outcome
 
