@@ -93,7 +93,7 @@ class Labelling:
             move(moved.path, moved.source.parent, moved.source.name)
         except OSError as error:
             self._moved[key] = moved
-            raise _unmoved(error) from error
+            raise _unmoved(error, self.folder.root) from error
         if moved.made_folder:  # a mistyped class leaves nothing behind
             with suppress(OSError):
                 moved.path.parent.rmdir()
@@ -104,7 +104,7 @@ class Labelling:
             made_folder = self._make(folder)
             path = move(source, folder, source.name)
         except OSError as error:
-            raise _unmoved(error) from error
+            raise _unmoved(error, self.folder.root) from error
         self._moved.pop(key, None)
         self._moved[key] = Moved(source, path, made_folder)
 
@@ -172,8 +172,8 @@ def _origin(entry: os.DirEntry[str]) -> Origin:
     return Origin.of(entry.name) or Origin("", "", "")
 
 
-def _unmoved(error: OSError) -> InputError:
-    return InputError(
-        f"The picture stays where it was. {printable(str(error.filename))}: {error.strerror}. "
-        "Check that task.data is there, and that this user may write to all of it."
-    )
+def _unmoved(error: OSError, root: Path) -> InputError:
+    remedy = f"Check that {root} is there, and has room"
+    if isinstance(error, PermissionError):  # cp and rsync leave a copied folder closed to its group
+        remedy = f"Give all of {root} to the coordinator's group with `chgrp -R`, and run `chmod -R g+rwX` on it"
+    return InputError(f"The picture stays where it was. {printable(str(error.filename))}: {error.strerror}. {remedy}.")

@@ -125,6 +125,16 @@ def test_a_file_manager_may_move_files_meanwhile_and_a_disk_may_go(inbox):
     assert inbox.labelling.sheet()["waiting"] == 0 and not inbox.root.exists()
 
 
+def test_a_closed_folder_is_named_with_its_remedy(inbox, monkeypatch):
+    def closed(source, path):
+        raise PermissionError(errno.EACCES, "Permission denied", str(source))
+
+    (key,) = inbox.fill("fox")
+    monkeypatch.setattr(moves, "_rename", closed)
+    with pytest.raises(InputError, match=r"stays where it was.*Permission denied.*chmod -R g\+rwX"):
+        inbox.labelling.label(key, "fox")
+
+
 def test_names_that_cannot_be_folders_are_refused_and_lookalikes_need_a_second_word(inbox):
     (key,) = inbox.fill("fox")
     unsafe = ["", " ", ".", "..", "../x", "/x", "a\\b", ".x", "x.", "a\0", "a\nb", "a\u202eb", "\udc80", "\u00e9" * 61]
