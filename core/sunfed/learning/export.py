@@ -23,13 +23,15 @@ from sunfed.tensors.codec import CLASSES, Tensors, fingerprint, unpack_names
 
 CALIBRATION_SAMPLES, MIN_CALIBRATION_SAMPLES, CHECK_SAMPLES = 128, 16, 16
 TOLERANCE = 0.1  # of the features' disagreement with float32
+# Rounding every layer of a sound image model leaves about 0.1, spread so evenly that sparing a few gains nothing.
+WHOLE_TOLERANCE = 0.15
 
 
 class Exported(NamedTuple):
     onnx: bytes
     metadata: Metadata
     layers: int  # the backbone's convolutions and linear layers; the head always stays in float
-    int8_layers: int
+    int8_layers: int  # those that compute in 8 bits
 
 
 def export(
@@ -50,7 +52,7 @@ def export(
     rounded = 0
     if quantize:
         backbone = _quantized(backbone, card, input_spec, ranges, calibrate)
-        rounded = len(int8.layers(graph)) - len(int8.layers(Graph(backbone)))
+        rounded = int8.rounded_layers(Graph(backbone))
     metadata = Metadata(
         task=card.task,
         model=fingerprint(model),
@@ -99,14 +101,19 @@ def _quantized(
     order = list(dict.fromkeys([*always, *_roughest_first(backbone, ranges, checks)]))
     expected = Session(backbone)(checks)
 
-    def sparing(count: int) -> bytes:
-        return int8.static(backbone, ranges, signed=True, spared=order[:count])
+    def sparing(count: int, all_weights: bool = False) -> bytes:
+        return int8.static(backbone, ranges, signed=True, spared=order[:count], all_weights=all_weights)
 
-    def faithful(count: int) -> bool:
-        return disagreement(Session(sparing(count), signed=True)(checks), expected) <= TOLERANCE
+    def error(model: bytes) -> float:
+        return disagreement(Session(model, signed=True)(checks), expected)
 
     fewest = len(always)
-    return sparing(fewest if faithful(fewest) else bisect.bisect(range(len(order)), False, fewest + 1, key=faithful))
+    if error(whole := sparing(fewest)) <= (WHOLE_TOLERANCE if card.image_px else TOLERANCE):
+        return whole
+    # It is mostly activations that suffer, so a spared layer's weights can often be stored in 8 bits all the same.
+    small = bool(card.image_px) and error(sparing(len(order), all_weights=True)) <= TOLERANCE
+    count = bisect.bisect(range(len(order)), False, fewest + 1, key=lambda it: error(sparing(it, small)) <= TOLERANCE)
+    return sparing(count, small)
 
 
 def _roughest_first(backbone: bytes, ranges: np.ndarray, checks: np.ndarray) -> list[int]:

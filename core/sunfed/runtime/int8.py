@@ -20,6 +20,13 @@ def layers(graph: Graph) -> list[NodeProto]:
     return [n for n in graph.nodes if n.op_type in ("Conv", "Gemm", "MatMul") and n.input[1] in graph.constants]
 
 
+def rounded_layers(graph: Graph) -> int:
+    """Count the layers whose inputs and weights are both in 8 bits."""
+    rounded = {node.output[0]: node.input[0] for node in graph.nodes if node.op_type == "DequantizeLinear"}
+    weights = {name for name, steps in rounded.items() if steps in graph.constants}
+    return sum(node.input[0] in rounded for node in graph.nodes if weights.intersection(node.input))
+
+
 def sites(graph: Graph) -> list[str]:
     """Return what enters each layer and what leaves each convolution and shortcut, in the graph's order."""
     found: dict[str, None] = {}
@@ -52,11 +59,14 @@ def grid(low: float, high: float, signed: bool) -> Grid:
     return np.array(step, np.float32), np.array(round(-low / step), np.uint8)
 
 
-def static(model: bytes, ranges: np.ndarray, signed: bool, spared: Container[int] = ()) -> bytes:
+def static(
+    model: bytes, ranges: np.ndarray, signed: bool, spared: Container[int] = (), all_weights: bool = False
+) -> bytes:
     """Put Q/DQ nodes at the sites, but for the `spared` ones, and on the weights of the layers that they feed.
 
     The signed form is symmetric, as TensorRT demands. The unsigned one is for this machine's ONNX Runtime: it is
-    faster there, and has twice the steps after a ReLU.
+    faster there, and has twice the steps after a ReLU. With `all_weights`, layers that work in float are stored in
+    8 bits too.
     """
     graph = Graph(model)
     listed = enumerate(zip(sites(graph), ranges.tolist(), strict=True))
@@ -64,7 +74,7 @@ def static(model: bytes, ranges: np.ndarray, signed: bool, spared: Container[int
     for node in graph.nodes:
         if node.op_type == "MaxPool" and grids.keys() >= {node.input[0], node.output[0]}:
             grids[node.input[0]] = grids[node.output[0]]  # nothing is lost, and the pooling can stay in 8 bits
-    rounded = {node.output[0] for node in layers(graph) if node.input[0] in grids}
+    rounded = {node.output[0] for node in layers(graph) if all_weights or node.input[0] in grids}
     nodes, graph.nodes = graph.nodes, []
     made: set[str] = set()
 
@@ -73,19 +83,56 @@ def static(model: bytes, ranges: np.ndarray, signed: bool, spared: Container[int
         pair = f"{name}/for/{reader.output[0]}" if signed else f"{name}/rounded"
         if pair not in made:
             made.add(pair)
-            steps = _store(graph, pair, step=grids[site][0], zero=grids[site][1])
-            graph.add("DequantizeLinear", [graph.add("QuantizeLinear", [name, *steps], f"{pair}/q"), *steps], pair)
+            _add_pair(graph, name, pair, grids[site])
         return pair
 
     for node in nodes:
         if node.output[0] in rounded:
             # Where sums can overflow, they do so on inputs that sit mid-range. Unsigned weights are slower, and exact.
-            offset = not signed and bool(grids[node.input[0]][1]) and saturates()
+            offset = not signed and node.input[0] in grids and bool(grids[node.input[0]][1]) and saturates()
             node.input[1] = _dequantized_weight(graph, node, offset)
         if signed and node.op_type == "Relu" and node.output[0] in grids and node.input[0] not in grids:
             node.input[0] = round_off(node.input[0], node.output[0], node)  # the same values, and the layer can fuse
         node.input[:] = [round_off(name, name, node) if name in grids else name for name in node.input]
         graph.nodes.append(node)
+    return graph.model()
+
+
+def unsigned(model: bytes) -> bytes:
+    """Turn the signed form, which exported files have, into the unsigned one. Weights and ranges stay as they are."""
+    graph = Graph(model)
+    rounded_from = {node.output[0]: node.input[0] for node in graph.nodes if node.op_type == "QuantizeLinear"}
+    nodes, graph.nodes = graph.nodes, []
+    pairs: dict[str, str] = {}  # each site's one pair
+    renamed: dict[str, str] = {}
+    positive: set[str] = set()
+    for node in nodes:
+        name, sources = node.output[0], [renamed.get(source, source) for source in node.input]
+        if node.op_type == "Relu" or (node.op_type == "MaxPool" and sources[0] in positive):
+            positive.add(name)
+        if node.op_type != "DequantizeLinear" or sources[0] in graph.constants:
+            node.input[:] = sources
+            graph.nodes += [node] if name not in rounded_from else []
+        elif graph.sole_reader(name, "Relu"):
+            renamed[name] = rounded_from[sources[0]]
+        elif (site := rounded_from[sources[0]]) in pairs:
+            renamed[name] = pairs[site]
+        else:
+            pairs[site], step = name, graph.constants[sources[1]]
+            if site in positive:
+                positive.add(name)
+                _add_pair(graph, site, name, grid(0, 127 * float(step), signed=False))
+            else:
+                _add_pair(graph, site, name, (step, np.array(128, np.uint8)))
+    for node in [it for it in graph.nodes if it.op_type == "DequantizeLinear" and it.input[0] in graph.constants]:
+        steps, scale, zero = node.input
+        entering = graph.readers[node.output[0]][0].input[0]
+        if entering not in pairs.values():  # a layer that works in float need not convert its weights in each run
+            shape = [-1 if axis == node.attribute[0].i else 1 for axis in range(graph.constants[steps].ndim)]
+            graph.constant(node.output[0], graph.constants[steps] * graph.constants[scale].reshape(shape))
+            graph.nodes.remove(node)
+        elif entering not in positive and saturates():  # as in `static`
+            graph.constants |= {it: graph.constants[it].view(np.uint8) ^ np.uint8(128) for it in (steps, zero)}
     return graph.model()
 
 
@@ -110,6 +157,11 @@ def dynamic(model: bytes) -> bytes:
         elif name not in absorbed:
             graph.nodes.append(node)
     return graph.model()
+
+
+def _add_pair(graph: Graph, source: str, pair: str, to: Grid) -> None:
+    steps = _store(graph, pair, step=to[0], zero=to[1])
+    graph.add("DequantizeLinear", [graph.add("QuantizeLinear", [source, *steps], f"{pair}/q"), *steps], pair)
 
 
 def _per_channel(graph: Graph, name: str, op_type: str, channels: int) -> tuple[str, np.ndarray] | None:

@@ -11,7 +11,7 @@ from sunfed.errors import InputError
 from sunfed.records import Classes, Digest, Record
 from sunfed.runtime.inputs import InputSpec
 from sunfed.runtime.predictions import Prediction, all_good
-from sunfed.runtime.sessions import Session, saturates
+from sunfed.runtime.sessions import Session
 
 METADATA_KEY = "sunfed"
 RESIZE = "whole upright RGB image to a square: bilinear with antialiasing to shrink, bicubic (a = -0.75) to enlarge"
@@ -49,8 +49,10 @@ class Model:
                 f"{path} has no labels and preprocessing that this sunfed can read. "
                 "Write it with `sunfed export`, or upgrade sunfed if a newer one wrote it"
             ) from error
-        if self.metadata.int8 and saturates():
-            self._session = Session(os.fspath(path), threads, signed=True)
+        if self.metadata.int8:
+            from sunfed.runtime.int8 import unsigned  # the onnx library is slow to import, and float needs none
+
+            self._session = Session(unsigned(Path(path).read_bytes()), threads)
         self._input_spec = InputSpec(self.metadata.shape, self.metadata.mean, self.metadata.std)
 
     def predict(self, *inputs: Any) -> list[Prediction]:

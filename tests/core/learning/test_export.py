@@ -8,9 +8,11 @@ import pytest
 from PIL import Image
 
 from sunfed.errors import InputError
-from sunfed.learning.export import TOLERANCE, export
-from sunfed.runtime.arrays import disagreement
+from sunfed.learning.export import TOLERANCE, _backbone, export
+from sunfed.runtime import int8
+from sunfed.runtime.arrays import disagreement, extremes
 from sunfed.runtime.graph import Graph
+from sunfed.runtime.inputs import InputSpec
 from sunfed.runtime.model import Model
 from sunfed.runtime.sessions import Session
 from sunfed.tensors import head
@@ -20,6 +22,17 @@ def saved(exported, folder):
     onnx.checker.check_model(onnx.load_from_string(exported.onnx), full_check=True)
     (path := folder / "model.onnx").write_bytes(exported.onnx)
     return path
+
+
+_FLOAT = {}
+
+
+def float_backbone(it):
+    """And the inputs of a few of its pictures."""
+    if it.card not in _FLOAT:
+        spec = InputSpec((3, it.card.image_px, it.card.image_px), it.card.mean, it.card.std)
+        _FLOAT[it.card] = _backbone(it.card, it.model), spec.inputs(it.data.read(it.rows[::4], None)[1])
+    return _FLOAT[it.card]
 
 
 def labels(it):
@@ -54,6 +67,33 @@ def test_a_layer_that_int8_would_break_stays_in_float(table, extractor):
     exported = export(table.card, table.model, True, ranges)
     assert exported.int8_layers == 1
     assert disagreement(Session(exported.onnx)(table.inputs), head.logits(table.model, table.features)) < TOLERANCE
+
+
+@pytest.mark.parametrize(("kind", "spared"), [("resnet", ()), ("resnet", (0, 2, 5, 9)), ("vit", (1, 4))])
+def test_the_unsigned_form_is_as_near_to_float_as_the_file(pictures, monkeypatch, kind, spared):
+    monkeypatch.setattr(int8, "saturates", lambda: True)  # the way that is right on any processor
+    backbone, inputs = float_backbone(pictures(kind))
+    ranges = extremes(int8.activations(backbone, [inputs]))
+    signed = int8.static(backbone, ranges, signed=True, spared=spared, all_weights=True)
+    onnx.checker.check_model(onnx.load_from_string(unsigned := int8.unsigned(signed)), full_check=True)
+    expected, graph = Session(backbone)(inputs), Graph(unsigned)
+    most = 1.1 * disagreement(Session(signed, signed=True)(inputs), expected)
+    assert disagreement(Session(unsigned)(inputs), expected) < most < 0.2
+    pairs = [node for node in graph.nodes if node.op_type == "QuantizeLinear"]
+    assert sorted(node.input[0] for node in pairs) == sorted(
+        name for at, name in enumerate(int8.sites(Graph(backbone))) if at not in spared
+    )
+    assert {graph.constants[node.input[2]].dtype for node in pairs} == {np.dtype(np.uint8)}
+    assert len(int8.layers(graph)) == len(int8.layers(Graph(backbone))) - int8.rounded_layers(Graph(signed))
+
+
+def test_an_image_model_stays_small_when_layers_must_compute_in_float(pictures):
+    backbone, inputs = float_backbone(it := pictures())
+    ranges = extremes(int8.activations(backbone, [inputs]))
+    ranges[len(ranges) // 2 :] *= 100
+    exported = export(it.card, it.model, True, ranges)
+    assert 0 < exported.int8_layers <= exported.layers // 2 + 1
+    assert not [node for node in int8.layers(Graph(exported.onnx)) if node.op_type == "Conv"]  # none has float weights
 
 
 def test_without_ranges_int8_needs_a_folder_of_samples(table, tmp_path):
