@@ -39,10 +39,13 @@ def class_folders(split: Path) -> list[Path]:
 def decode(path: str | io.BytesIO, image_px: int | None) -> np.ndarray:
     """Return upright RGB. Large images shrink to `image_px` here; small ones grow later, as a batch of tensors."""
     with Image.open(path) as file:
-        image = upright(file, image_px)
-        if image_px and max(image.size) > image_px:
-            image = image.resize((image_px, image_px), Image.Resampling.BILINEAR)
-        return np.asarray(image)
+        return shrunk(upright(file, image_px), image_px)
+
+
+def shrunk(image: Image.Image, image_px: int | None) -> np.ndarray:
+    if image_px and max(image.size) > image_px:
+        image = image.resize((image_px, image_px), Image.Resampling.BILINEAR)
+    return np.asarray(image)
 
 
 def upright(file: Image.Image, least_px: int | None) -> Image.Image:
@@ -54,7 +57,7 @@ def upright(file: Image.Image, least_px: int | None) -> Image.Image:
         file = Image.fromarray((np.asarray(file).clip(0, 65535) >> 8).astype(np.uint8))
     elif file.mode == "P":  # a palette's transparency converts only by way of RGBA
         file = file.convert("RGBA")
-    return file.convert("RGB")
+    return file if file.mode == "RGB" else file.convert("RGB")
 
 
 def camera_time_s(content: bytes) -> float | None:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,15 +15,22 @@ from sunfed.frames.picking import Picker
 from sunfed.frames.pictures import File, small_copy
 from sunfed.protocol.messages import Picture
 from sunfed.runtime.arrays import batch_size, one_blas_thread
-from sunfed.runtime.inputs import verdict
+from sunfed.runtime.inputs import InputSpec, verdict
 from sunfed.runtime.predictions import Prediction
 from sunfed.storage.frame_log import Frame, FrameLog
 
 SLAB = 1024
+COMMITTED_FRAMES = 64  # at a time: each commit is a write to the card
 USUAL_ROWS = 2000  # of recent counts, that tell which classes are usual at this site
 MOST_CANDIDATES, MOST_ASKED = 5000, 2000  # frames
 ROW_BYTES = 400  # that a frame takes beside its features
 LARGEST = float(np.finfo(np.float16).max)
+
+
+class _Decoded(NamedTuple):
+    file: File  # without its content, which is large
+    key: int
+    pixels: np.ndarray
 
 
 class Station:
@@ -31,18 +39,12 @@ class Station:
 
     def add(self, served: ServedModel, files: Iterable[File | Prediction]) -> Iterator[Prediction]:
         """Classify and count frames. A `Prediction` stands for a file that could not be read."""
-        files, spec = iter(files), served.input_spec
-        while batch := list(islice(files, batch_size(spec.shape))):
-            read = [next(spec.read([it.content])) if isinstance(it, File) else (it, None) for it in batch]
-            good = [
-                (it, pixels)
-                for it, (_, pixels) in zip(batch, read, strict=True)
-                if isinstance(it, File) and pixels is not None
-            ]
-            logits = iter(self._enter(served, good) if good else ())
-            for it, (place, pixels) in zip(batch, read, strict=True):
-                place = place._replace(source=it.path) if isinstance(it, File) else place
-                yield place if pixels is None else verdict(place, next(logits), served.classes)
+        decoded = (_decoded(it, served.input_spec) if isinstance(it, File) else it for it in files)
+        while group := list(islice(decoded, COMMITTED_FRAMES)):
+            good = [it for it in group if isinstance(it, _Decoded)]
+            logits, classes = iter(self._enter(served, good) if good else ()), served.classes
+            for it in group:
+                yield verdict(Prediction(it.file.path), next(logits), classes) if isinstance(it, _Decoded) else it
 
     def judge_again(self, served: ServedModel) -> None:
         """Bring the counts up to date with a new head. Frames of another backbone keep the classes that they have."""
@@ -83,17 +85,18 @@ class Station:
                         break
             log.note("exhausted", log.last_number("events") if len(pictures) < count else None)
 
-    def _enter(self, served: ServedModel, good: list[tuple[File, np.ndarray]]) -> np.ndarray:
+    def _enter(self, served: ServedModel, good: list[_Decoded]) -> np.ndarray:
         """One forward pass gives the prediction, and the features that review and learning use later."""
-        log = self._log
+        log, spec, size = self._log, served.input_spec, batch_size(served.input_spec.shape)
         with one_blas_thread():
-            features = served.forward(served.input_spec.inputs([pixels for _, pixels in good]))
+            batches = ([it.pixels for it in good[at : at + size]] for at in range(0, len(good), size))
+            features = np.concatenate([served.forward(spec.inputs(batch)) for batch in batches])
             judged = judge(served.head, features)
         labels, narrow = judged.labels(served.classes), features.clip(-LARGEST, LARGEST).astype(np.float16)
         touched = set()
         with log.transaction():
-            for at in sorted(np.flatnonzero(np.isfinite(judged.score)), key=lambda at: good[at][0].taken_s):
-                (file, pixels), key = good[at], key_of(good[at][0].content)
+            for at in sorted(np.flatnonzero(np.isfinite(judged.score)), key=lambda at: good[at].file.taken_s):
+                file, key, pixels = good[at]
                 if log.has(key, file.taken_s):
                     continue
                 frame = Frame(
@@ -122,6 +125,13 @@ class Station:
             if len(votes := self._log.votes(event)) > 1 and usual is None:
                 usual = self._log.recent_counts(USUAL_ROWS)
             self._log.label_event(event, events.label_of(votes, usual or {}))
+
+
+def _decoded(file: File, spec: InputSpec) -> _Decoded | Prediction:
+    place, pixels = next(spec.read([file.content]))
+    if pixels is None:
+        return place._replace(source=file.path)
+    return _Decoded(file._replace(content=b""), key_of(file.content), pixels)
 
 
 def _features(frames: list[Frame], width: int = -1) -> np.ndarray:

@@ -13,7 +13,7 @@ from PIL import Image
 
 from sunfed.config.task import IMAGE_SUFFIXES, TABLE_SUFFIXES
 from sunfed.data.dataset import Inputs
-from sunfed.data.images import decode
+from sunfed.data.images import decode, shrunk, upright
 from sunfed.data.preprocessing import preprocess
 from sunfed.errors import InputError
 from sunfed.runtime.arrays import Forward, batch_size, one_blas_thread
@@ -117,8 +117,7 @@ class InputSpec(NamedTuple):
         if self.mean:
             if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)) or not array.size:
                 raise InputError(f"it is {array.dtype} of shape {array.shape}. Give uint8 RGB as (height, width, 3)")
-            Image.fromarray(array).save(file := io.BytesIO(), "TIFF")  # so that it shrinks exactly as a file does
-            yield Prediction(source), self._image(file)
+            yield Prediction(source), shrunk(upright(Image.fromarray(array), None), self.shape[-1])
         elif array.shape not in (self.shape, (math.prod(self.shape),)) or not np.isfinite(array).all():
             raise InputError(f"it has the shape {array.shape}. Give finite numbers in the shape {self.shape}")
         else:
