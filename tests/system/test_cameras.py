@@ -154,6 +154,11 @@ def test_a_stranger_is_flagged_labelled_recognised_elsewhere_and_counted_once(br
         south.shoot("zebra", 3)
         await_counts("south", blue=1, zebra=2)
 
+        # A class is renamed for the whole fleet while it runs.
+        with fleet.fleet.config.open("a") as file:
+            file.write('[classes]\nrename = {zebra = "horse"}\n')
+        await_counts("south", blue=1, horse=2)
+
         status = json.loads(sunfed("status", "--fleet", fleet.fleet.folder, "--json")[1])
         assert [text for text in status["problems"] if "disk" not in text] == []
         assert not any("Traceback" in fleet.log(name) for name in ("coordinator", "north", "south", "review"))
@@ -167,7 +172,7 @@ def test_a_stranger_is_flagged_labelled_recognised_elsewhere_and_counted_once(br
     said = heard(fleet, "south")
     assert {it.kind for it in said} - {"hello"} == {"offer", "want", "report", "counts"}
     counted = {name for it in said if isinstance(it, Counts) for _, hour in it.hours for name in hour}
-    assert counted == {"blue", "unknown", "zebra"}
+    assert counted == {"blue", "unknown", "zebra", "horse"}
     values = [value for it in said for value in leaves(it.model_dump())]
     assert {type(value) for value in values} <= {str, int, float, bool, type(None)}
     assert max(len(value) for value in values if isinstance(value, str)) < 100
