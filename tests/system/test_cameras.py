@@ -100,6 +100,9 @@ def test_a_stranger_is_flagged_labelled_recognised_elsewhere_and_counted_once(br
     def await_counts(node, **expected):
         fleet.wait_for(lambda: counts(fleet, node) == expected, detail=lambda: counts(fleet, node))
 
+    def status():
+        return json.loads(sunfed("status", "--fleet", fleet.fleet.folder, "--json")[1])
+
     with EnrolledProcesses(tmp_path) as fleet:
         fleet.preludes = {"coordinator": QUICK + COORDINATOR.format(path=str(tmp_path / "heard"))}
         fleet.preludes |= dict.fromkeys(("north", "south"), QUICK + AGENT)
@@ -159,8 +162,12 @@ def test_a_stranger_is_flagged_labelled_recognised_elsewhere_and_counted_once(br
             file.write('[classes]\nrename = {zebra = "horse"}\n')
         await_counts("south", blue=1, horse=2)
 
-        status = json.loads(sunfed("status", "--fleet", fleet.fleet.folder, "--json")[1])
-        assert [text for text in status["problems"] if "disk" not in text] == []
+        # The desk's disk goes and comes back. Only meanwhile is anything a problem, though no node has labels.
+        away = desk.rename(tmp_path / "away")
+        fleet.wait_for(lambda: status()["desk"]["fault"])
+        away.rename(desk)
+        fleet.wait_for(lambda: not status()["desk"]["fault"])
+        assert [text for text in status()["problems"] if "disk" not in text] == []  # this machine's may be full
         assert not any("Traceback" in fleet.log(name) for name in ("coordinator", "north", "south", "review"))
 
     # The day's limit held through the restart, and the pictures had pixels alone.

@@ -56,7 +56,7 @@ class DeskLabels:
         """Return the state to go on from, if it has changed. The fleet goes on learning while the folder is away."""
         if isinstance(result, Failed):
             self._failed, self.retry_at_s = self._reading, course.now_s + RETRY_S
-            self._roster.amend_desk(fault=result.reason)
+            self._roster.amend_desk(fault=result.reason, read_for="")  # it may come back just as it was
             return None
         self.retry_at_s = math.inf
         self._roster.amend_desk(read_for=self._reading, fault="")
