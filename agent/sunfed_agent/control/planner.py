@@ -78,7 +78,7 @@ def wire_bytes(values: int, precision: Precision) -> int:
 def table(card: ModelCard, recipe: Recipe, profile: Profile, samples: int, picture_pixels: int = 0) -> list[Option]:
     """Cost every configuration that the recipe allows and the model supports, the most useful first."""
     if card.split_head:
-        samples, recipe = thresholds.tuning_samples(samples), _for_fine_tuning(recipe)
+        samples, recipe = min(samples, thresholds.TUNING_SAMPLES), _for_fine_tuning(recipe)
     sizes = [size for size in card.sizes if size.prune in recipe.prune and not size.frozen] or card.sizes[:1]
     options = []
     for (epochs, share), batch, size, int8, distill in itertools.product(

@@ -12,6 +12,7 @@ from sunfed.tensors import codec
 from sunfed.tensors.codec import CLASSES, Tensors
 from sunfed_coordinator.aggregation import stand_ins
 from sunfed_coordinator.aggregation.publishing import read, write
+from sunfed_coordinator.courses import tuning
 from sunfed_coordinator.state.progress import Aggregate, Aggregated, ClassCounts, GlobalState
 
 SAMPLES, CANDIDATE, ADOPTED = 0, 1, 2  # the rows of a class's counts; the columns are validation and test
@@ -68,7 +69,8 @@ def _decide(job: Aggregate, progress: GlobalState, difference: Difference | None
     assert candidate and adopted
     progress = progress.changed(candidate=None)
     gain, error = difference or (0.0, 0.0)
-    if lead is None or gain >= lead + job.trial.course.least_gain:
+    # Under a pretrained backbone, each further spell of steps costs megabytes, so chance alone must not prolong it.
+    if lead is None or gain >= lead + max(job.trial.course.least_gain, error / 2 if progress.backbone else 0):
         progress = progress.changed(lead=gain, stale=0)
     elif progress.steps:
         progress = progress.changed(stale=progress.stale + 1)
@@ -80,7 +82,8 @@ def _decide(job: Aggregate, progress: GlobalState, difference: Difference | None
         # Until then any gain will do: a false one costs one more block, where a missed one costs all that would follow.
         needed = -error / 2 if has_paid else least_gain
         if trial:
-            progress = progress.changed(tuning=trial.changed(gained=gain >= least_gain))
+            to_go_on = max(least_gain, tuning.gain_to_go_on(trial, adopted.validation))
+            progress = progress.changed(tuning=trial.changed(gained=gain >= to_go_on))
     if lost := set(adopted.weights.classes).intersection(job.classes).difference(candidate.weights.classes):
         return progress, f"the candidate was not adopted, since it lacks {some(sorted(lost))}"
     if gain < needed - 1e-12:

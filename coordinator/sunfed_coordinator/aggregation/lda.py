@@ -18,6 +18,7 @@ SHRINKAGE = 0.5  # times features per sample: the less data, the less the covari
 LEAST_SHRINKAGE = 1e-3
 # Gaussian logits are far too sure of themselves. This scale lets a trained layer be added to them.
 LOGIT_SCALE = 0.15
+TUNING_SHRINKAGE, TUNING_LEAD = 3.0, 1.7  # the lead is in logits, and makes a class's own mean about 85% likely
 MEAN_HEAD_SCALE = 17.0  # the logit of a feature vector of typical length that points straight at its class
 
 
@@ -55,14 +56,14 @@ def standardisation(total: Pooled) -> Tensors:
     return {head.MEAN: mean.astype(np.float32), head.SCALE: scale.astype(np.float32)}
 
 
-def solve(total: Pooled, classes: Sequence[str], standard: Tensors) -> Tensors:
+def solve(total: Pooled, classes: Sequence[str], standard: Tensors, least: float = LEAST_SHRINKAGE) -> Tensors:
     """Return the linear head for `classes`, on features standardised as `standard` says."""
     width, scale = len(total.covariance), standard[head.SCALE].astype(np.float64)
     position = {name: at for at, name in enumerate(total.classes)}
     rows = [position[name] for name in classes]
     counts, centres = total.counts[rows], (total.means[rows] - standard[head.MEAN]) * scale
     covariance = total.covariance * np.outer(scale, scale)
-    shrinkage = max(LEAST_SHRINKAGE, SHRINKAGE * width / total.counts.sum())
+    shrinkage = max(least, SHRINKAGE * width / total.counts.sum())
     covariance[np.diag_indices(width)] += shrinkage
     precision = np.linalg.inv(covariance)
     weight = centres @ precision
@@ -74,8 +75,20 @@ def solve(total: Pooled, classes: Sequence[str], standard: Tensors) -> Tensors:
     return standard | {name: values.astype(np.float32) for name, values in linear.items()} | names
 
 
+def shrunk_head(total: Pooled) -> Tensors:
+    """Return the head for fine-tuning by gradients. It fits the samples loosely, so that each still has an error."""
+    standard = standardisation(total)
+    solved = solve(total, total.classes, standard, TUNING_SHRINKAGE)
+    logits = head.logits(solved, total.means)
+    lead = np.mean(logits.diagonal() - logits.mean(axis=1))
+    factor = (np.log(len(total.classes)) + TUNING_LEAD) / max(lead, 1e-6)
+    weight = np.multiply(*on_int8_grid((factor * solved[head.WEIGHT] * standard[head.SCALE]).astype(np.float32)))
+    bias = factor * solved[head.BIAS] - weight @ standard[head.MEAN]
+    return {head.WEIGHT: weight, head.BIAS: bias.astype(np.float32), CLASSES: solved[CLASSES]}
+
+
 def class_mean_head(total: Pooled) -> Tensors:
-    """Return the head for fine-tuning. Unlike LDA's, it leaves the features much to gain by moving to their class."""
+    """Return the head for local steps. Unlike LDA's, it leaves the features much to gain by moving to their class."""
     centre = total.means.mean(axis=0)
     spokes = total.means - centre
     lengths = np.linalg.norm(spokes, axis=1, keepdims=True)

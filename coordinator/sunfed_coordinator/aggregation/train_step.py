@@ -9,6 +9,7 @@ import numpy as np
 from sunfed.storage.blobs import Blobs
 from sunfed.strategies.adaptive import rms, typical_size
 from sunfed.strategies.base import Strategy
+from sunfed.strategies.momentum import CentralAdam
 from sunfed.strategies.table import strategy_for
 from sunfed.tensors import head
 from sunfed.tensors.codec import CLASSES, Tensors
@@ -29,6 +30,10 @@ def run(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
     strategy = strategy_for(
         job.card, job.trial.recipe, server_rate=settings.server_rate, server_momentum=settings.server_momentum
     )
+    if progress.tuning and not (now := tuning.for_step(progress.tuning, progress.steps)).local_steps:
+        strategy = CentralAdam(
+            settings.server_rate * now.rate * job.trial.recipe.learning_rate, settings.server_momentum
+        )
     mean, refused = fedavg.average(
         model, job.parts, partial(read, blobs), lambda part, _: strategy.weight(part.samples), strategy
     )
@@ -113,9 +118,8 @@ def _make_generation(
     progress = progress.begin(
         "head", trained=trained, backbone=trained, head=None, due=False, last_updates={}, tuning=trial
     )
-    setting = tuning.SETTINGS[trial.setting]
-    note = f"fine-tuning {setting.share:.0%} of the weights at {setting.rate:g} times the rate made a new generation"
-    return progress, note
+    way = "with local steps" if tuning.SETTINGS[trial.setting].local_steps else "with one gradient a round"
+    return progress, f"fine-tuning {way} made a new generation"
 
 
 _AFTERWARDS: dict[str, Callable[[Aggregate, GlobalState, Tensors, Tensors, Blobs], tuple[GlobalState, str]]] = {

@@ -59,10 +59,11 @@ def give_up(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
 
 
 def tune(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
-    """Begin a block of fine-tuning, under a head that points at each class's present mean."""
+    """Begin a block of fine-tuning, under a fixed head that is made from the present statistics."""
     assert progress.tuning and progress.backbone
     sketches = (read_statistics(blobs, other.blob, job) for other in job.others if other.classes)
-    trial = progress.tuning.changed(head=publish(blobs, lda.class_mean_head(lda.pool(sketches, job.card.features))))
+    fixed = lda.class_mean_head if tuning.SETTINGS[progress.tuning.setting].local_steps else lda.shrunk_head
+    trial = progress.tuning.changed(head=publish(blobs, fixed(lda.pool(sketches, job.card.features))))
     # What rounding left out of the last block was never validated.
     trained = progress.backbone.changed(exact=progress.backbone.whole.digest)
     return Aggregated(progress=progress.begin("train", trained=trained, tuning=trial, last_updates={}))

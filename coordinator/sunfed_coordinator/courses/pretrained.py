@@ -18,7 +18,8 @@ from sunfed_coordinator.state import scores
 from sunfed_coordinator.state.progress import GlobalState, Stage, TuningTrial
 
 # The share of its errors that fine-tuning is expected to take from a model, before it has been tried.
-TUNING_GAIN = 0.09
+TUNING_GAIN = 0.15
+HEAD_GAIN = 0.1  # likewise, for a hidden layer
 LONGEST_WAIT_S = 2 * DAY_S  # for a site that fine-tuning or a new generation needs; a dull day is shorter
 MARGIN = 1.5  # on the bytes of a block, for the statistics and checks that follow it
 ENOUGH_SAMPLES = 0.95  # the share of the fleet's data that speaks for all of it
@@ -32,6 +33,16 @@ class PretrainedCourse(StagedCourse):
     @property
     def steps_between_checks(self) -> int:
         return self.trial.course.head_steps
+
+    @property
+    def is_worth_steps(self) -> bool:
+        """Fine-tuning may leave the head too few errors to repay the bytes of even a shortest turn."""
+        progress = self.progress
+        if progress.stage == "train" or not (progress.tuned_samples and progress.adopted and self.is_small):
+            return True
+        bits = BITS[self.card.precision(True in self.trial.recipe.int8)]
+        turn_mb = 2 * self.full_turn * thresholds.HEAD_WIDTH * self.card.features * bits / 8e6
+        return turn_mb <= 100 * HEAD_GAIN * (1 - progress.adopted.validation) * self.trial.course.point_mb
 
     def holds(self, node: str) -> Collection[str]:
         return self.roster.holdings[node].counted
@@ -84,7 +95,7 @@ class PretrainedCourse(StagedCourse):
             return Step("rest")
         if not trial and progress.steps % max(1, self.steps_between_checks) == 0 and self._should_tune(offers):
             counted = self._weight(teachers := self.teachers())
-            return progress.changed(tuning=TuningTrial(), tuned_samples=counted, tuned_sites=len(teachers))
+            return progress.changed(tuning=self._first_trial(), tuned_samples=counted, tuned_sites=len(teachers))
         return super().before_round(offers)
 
     def can_nominate(self) -> bool:
@@ -105,6 +116,9 @@ class PretrainedCourse(StagedCourse):
         if served <= covered and self._weight(present) >= ENOUGH_SAMPLES * self._weight(earlier):
             return []
         return [node for node in earlier if not holdings[node].statistics]
+
+    def _first_trial(self) -> TuningTrial:
+        return tuning.first(self.progress.adopted.validation if self.progress.adopted else 0.0)
 
     def _next_block(self, trial: TuningTrial, offers: Offers) -> Step | GlobalState | None:
         if trial.judged:
@@ -134,7 +148,9 @@ class PretrainedCourse(StagedCourse):
         progress, roster, teachers = self.progress, self.roster, self.teachers()
         counted = self._weight(teachers)
         has_grown = counted >= 2 * progress.tuned_samples or len(teachers) > 1.2 * progress.tuned_sites > 0
-        if not (has_grown and progress.generation_is_adopted and (able := self._able_to_tune(TuningTrial(), offers))):
+        if not (
+            has_grown and progress.generation_is_adopted and (able := self._able_to_tune(self._first_trial(), offers))
+        ):
             return False
         # The first nodes to wake must not spend the fleet's fine-tuning on their own sites.
         silent = [node for node in roster.members.keys() - roster.retired if not roster.holdings[node].statistics]
@@ -154,7 +170,9 @@ class PretrainedCourse(StagedCourse):
         recalls = [it.value for name, it in by_class.items() if it.value is not None and name in taught]
         gain = TUNING_GAIN * (1 - fmean(recalls)) if recalls else 0.0
         passes_j = sum(offer.features.pass_j for offer in able.values() if offer.features)
-        node_j = (tuning.TRIAL_STEPS * sum(offer.cost_j or 0.0 for offer in able.values()) + passes_j) / len(able)
+        node_j = (
+            tuning.steps(self._first_trial()) * sum(offer.cost_j or 0.0 for offer in able.values()) + passes_j
+        ) / len(able)
         is_cheap = node_j * len(self.roster.members) <= 100 * gain * settings.point_wh * WH_J
         return gain > 0 and gain >= settings.min_gain and is_cheap
 

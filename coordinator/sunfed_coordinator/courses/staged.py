@@ -36,9 +36,15 @@ class StagedCourse(Course):
         return self.trial.course.patience * self.steps_between_checks
 
     @property
+    def is_worth_steps(self) -> bool:
+        return True
+
+    @property
     def is_spent(self) -> bool:
         """Whether validation has stopped improving."""
-        return self.progress.stale >= self.trial.course.patience or not self.steps_between_checks
+        return self.progress.stale >= self.trial.course.patience or not (
+            self.steps_between_checks and self.is_worth_steps
+        )
 
     def request(self, offers: Offers) -> RoundRequest:
         progress = self.progress
@@ -78,6 +84,8 @@ class StagedCourse(Course):
     def unused(self, offers: Offers, work: Work) -> list[str]:
         """The nodes that can work now, and whose data has been in fewer steps than it deserves."""
         if self.trial.selection.rule not in ("rotation", "all"):  # another rule may never choose them
+            return []
+        if not self.is_worth_steps:
             return []
         members, floor_share = self.roster.members, self.trial.selection.floor_share
         share = 1 if self.is_small else selection.bounds(self.trial.selection, len(members))[0] / len(members)

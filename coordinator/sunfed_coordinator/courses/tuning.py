@@ -3,17 +3,30 @@
 from sunfed.protocol.model_card import Tuning
 from sunfed_coordinator.state.progress import TuningTrial
 
-# The early layers first, since they are few weights. The gentle rate also finishes what the brisk one began.
-BRISK, GENTLE, WHOLE = Tuning(share=0.25, rate=0.5), Tuning(share=0.25, rate=0.125), Tuning(share=1.0, rate=0.1)
-SETTINGS = (BRISK, GENTLE, WHOLE)
+# The early layers are few weights, and so few bytes. Local steps go far in a round, and build features anew where the
+# pretrained ones are poor; elsewhere they do harm. One gradient a round goes slowly, but however classes are spread.
+LOCAL, CENTRAL = Tuning(share=0.25, rate=0.5), Tuning(share=0.25, rate=0.3, local_steps=False)
+SETTINGS = (LOCAL, CENTRAL)
 TRIAL_STEPS, BLOCK_STEPS = 10, 20
+GOOD_FEATURES = 0.85  # a validation accuracy that a trial of local steps has no prospect of beating
+LEAST_CENTRAL_SHARE = (
+    0.2  # of the errors, that a block must remove for the next, which gains less, to be worth its bytes
+)
 MAX_TRIES = 3  # of a block that keeps being given up
 WARM_UP_STEPS, LAST_RATE = 3, 0.3
 
 
+def first(validation: float) -> TuningTrial:
+    return TuningTrial(setting=SETTINGS.index(LOCAL if validation < GOOD_FEATURES else CENTRAL))
+
+
 def steps(trial: TuningTrial) -> int:
-    """A block is short until fine-tuning has shown that it pays."""
-    return BLOCK_STEPS if trial.blocks or trial.has_gained else TRIAL_STEPS
+    """Local steps get a short block until they have shown that they pay."""
+    return TRIAL_STEPS if SETTINGS[trial.setting] is LOCAL and not trial.blocks else BLOCK_STEPS
+
+
+def gain_to_go_on(trial: TuningTrial, validation: float) -> float:
+    return 0.0 if SETTINGS[trial.setting] is LOCAL else LEAST_CENTRAL_SHARE * (1 - validation)
 
 
 def for_step(trial: TuningTrial, step: int) -> Tuning:
@@ -33,9 +46,5 @@ def following(trial: TuningTrial, gained: bool) -> TuningTrial | None:
     """Return the next block, if there is a reason to expect a gain from one."""
     if gained:
         return TuningTrial(setting=trial.setting, blocks=trial.blocks + 1, has_gained=trial.has_gained)
-    # All layers weigh four times as much, so they are tried only on data that small changes alone have helped.
-    if SETTINGS[trial.setting] is BRISK or (
-        SETTINGS[trial.setting] is GENTLE and trial.blocks and not trial.has_gained
-    ):
-        return TuningTrial(setting=trial.setting + 1, has_gained=SETTINGS[trial.setting] is BRISK and trial.blocks > 0)
-    return None
+    is_last = trial.setting + 1 == len(SETTINGS)
+    return None if is_last else TuningTrial(setting=trial.setting + 1, has_gained=trial.blocks > 0)

@@ -22,6 +22,11 @@ class ModelRecord(Record):
     score: Score | None = None
     ranges: str | None = None  # the blob of its activations' ranges
 
+    @property
+    def validation(self) -> float:
+        """For decisions, in which a model that is not measured counts as poor."""
+        return (self.score and self.score.validation) or 0.0
+
     def parts(self) -> tuple[Held, ...]:
         return tuple(version.held() for version in (self.backbone, self.weights) if version)
 

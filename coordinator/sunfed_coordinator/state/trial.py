@@ -34,6 +34,9 @@ class CourseSettings(Record):
     server_rate: float = Field(1.0, gt=0, le=10, description="Multiplies the coordinator's step")
     min_gain: float = Field(0.01, ge=0, le=1, description="Least expected gain in accuracy that starts fine-tuning")
     point_wh: float = Field(100, ge=0, description="Most fleet energy that fine-tuning may cost per expected point")
+    point_mb: float = Field(
+        20, ge=0, description="Most of a node's traffic that the head may cost per expected point, after that"
+    )
 
 
 class Trial(WithMethod):

@@ -14,16 +14,12 @@ HEAD_WIDTH = 256
 HEAD_SAMPLES = 1000  # behind one node's gradient
 
 # With few classes on each node, frequent small exchanges gain more than long local training.
-TUNING_BATCH, FEWEST_TUNING_SAMPLES, MOST_TUNING_SAMPLES = 32, 160, 640
+TUNING_BATCH, TUNING_SAMPLES = 32, 160
 
 
 def sketch_rank(samples: int, width: int) -> int:
     """The directions in a node's statistics. Each must rest on many samples, or it would point at one of them."""
     return min(samples // MIN_CLASS_SAMPLES, max(64, width // 8), width)
-
-
-def tuning_samples(samples: int) -> int:
-    return min(samples, max(FEWEST_TUNING_SAMPLES, min(samples // 16, MOST_TUNING_SAMPLES)))
 
 
 def lookalikes(classes: Iterable[str]) -> list[str]:

@@ -142,6 +142,7 @@ class Train(Record):
     residual: Digest | None  # what rounding left out of this node's earlier updates
     stock: DataSummary = DataSummary()
     share: float = 1.0  # of a pretrained backbone's weights that train, from the input on
+    local_steps: bool = True
 
 
 class WorkResult(Record):

@@ -43,6 +43,7 @@ class Tuning(Record):
 
     share: Annotated[float, Field(gt=0, le=1)] = 1.0  # of its weights, from the input on
     rate: Annotated[float, Field(gt=0, le=1)] = 1.0  # times `recipe.learning_rate`
+    local_steps: bool = True  # or else a node sends its mean gradient, negated, and the coordinator takes the step
 
 
 class Size(Record):

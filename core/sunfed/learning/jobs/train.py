@@ -54,6 +54,7 @@ def _prepare(context: JobContext, job: WorkJob, shard: Shard | None, stop: Stop 
         residual=job.residual,
         stock=job.stock,
         share=tuning.share,
+        local_steps=tuning.local_steps,
     )
     model = context.model(train.weights) | (context.model(head) if head else {})
     if job.stock.ledger:

@@ -30,6 +30,9 @@ class Sgd:
         for weight in self.weights.values():
             weight.grad = None
 
+    def result(self) -> dict[str, torch.Tensor]:
+        return dict(self.weights)
+
     def state(self) -> dict[str, torch.Tensor]:
         return {f"{name}@velocity": velocity for name, velocity in self.velocities.items()}
 
@@ -60,3 +63,22 @@ class Adam(Sgd):
     def state(self) -> dict[str, torch.Tensor]:
         squares = {f"{name}@squares": values for name, values in self.squares.items()}
         return super().state() | squares | {"@steps": self.steps}
+
+
+class MeanGradient(Sgd):
+    """Leaves the weights as they are, so a node with few classes cannot draw them towards its own."""
+
+    def __init__(self, network: Network, recipe: Recipe, strategy: Strategy) -> None:
+        super().__init__(network, recipe, strategy)
+        self.steps = torch.zeros(())
+
+    def step(self) -> None:
+        share = 1 / int(self.steps.add_(1))
+        for name, weight in self.weights.items():
+            self.velocities[name].lerp_(self._gradient(name, weight), share)
+
+    def result(self) -> dict[str, torch.Tensor]:
+        return {name: weight.detach() - self.velocities[name] for name, weight in self.weights.items()}
+
+    def state(self) -> dict[str, torch.Tensor]:
+        return super().state() | {"@steps": self.steps}

@@ -21,7 +21,7 @@ from sunfed.learning.torch_backend.batches import BatchLoader
 from sunfed.learning.torch_backend.batchnorm import folded
 from sunfed.learning.torch_backend.checkpoints import Checkpoint
 from sunfed.learning.torch_backend.models import Network
-from sunfed.learning.torch_backend.optimisers import Adam, Sgd
+from sunfed.learning.torch_backend.optimisers import Adam, MeanGradient, Sgd
 from sunfed.protocol.jobs import Train
 from sunfed.strategies.table import strategy_for
 
@@ -70,7 +70,8 @@ class LocalTraining:
         self.classes = torch.arange(classes, device=device)
         self.adjustment = torch.from_numpy(logit_adjustment(job, targets, classes)).to(device)
         self.taught = torch.zeros(len(rows) if teacher else 0, classes, device=device)  # asked once, in the first epoch
-        self.optimiser = (Adam if fine_tunes(job) else Sgd)(student, job.recipe, strategy_for(job.card, job.recipe))
+        optimiser = Sgd if not fine_tunes(job) else Adam if job.local_steps else MeanGradient
+        self.optimiser = optimiser(student, job.recipe, strategy_for(job.card, job.recipe))
         self.norms = [layer for layer in student.modules() if isinstance(layer, _BatchNorm)]
         room_bytes = BATCH_NORM_ACTIVATION_BYTES if self.norms and not fine_tunes(job) else ACTIVATION_BYTES
         self.micro_batch = max(room_bytes // _activation_bytes(student), 2)
@@ -111,12 +112,13 @@ class LocalTraining:
 
     def trained(self) -> dict[str, torch.Tensor]:
         if fine_tunes(self.job):
-            return dict(self.optimiser.weights)
+            return self.optimiser.result()
         # A mask has no difference to send.
         return {name: tensor for name, tensor in self.student.state_dict().items() if tensor.dtype != torch.bool}
 
     def _state(self) -> dict[str, torch.Tensor]:
-        return self.trained() | self.optimiser.state() | {"taught": self.taught}
+        weights = dict(self.optimiser.weights) if fine_tunes(self.job) else self.trained()
+        return weights | self.optimiser.state() | {"taught": self.taught}
 
     def _gradients(
         self, step: int, read: np.ndarray, inputs: torch.Tensor, scaler: torch.GradScaler, first_epoch: bool
