@@ -25,8 +25,8 @@ def test_whatever_the_verdicts_each_setting_fails_once_at_most_and_then_it_ends(
             assert after.setting == before.setting if adopted else before.setting < after.setting < len(tuning.SETTINGS)
 
 
-def test_data_that_nothing_helps_costs_only_short_trials_of_part_of_the_weights():
-    assert {tuning.steps(trial) for trial in blocks([])} == {tuning.TRIAL_STEPS}
+def test_data_that_nothing_helps_costs_one_trial_of_each_setting_on_part_of_the_weights():
+    assert [tuning.steps(trial) for trial in blocks([])] == [tuning.TRIAL_STEPS, tuning.BLOCK_STEPS]
     assert all(tuning.SETTINGS[trial.setting].share < 1 for trial in blocks([]))
 
 
@@ -40,4 +40,10 @@ def test_the_rate_warms_up_and_falls_and_fits_an_invitation(setting, adopted):
     trial = TuningTrial(setting=setting, blocks=adopted)
     sent = [Tuning.model_validate(tuning.for_step(trial, step).model_dump()) for step in range(tuning.steps(trial))]
     rates = [it.rate for it in sent]
+    assert {it.local_steps for it in sent} == {tuning.SETTINGS[setting].local_steps}
     assert rates[-1] < rates[0] < max(rates) == tuning.SETTINGS[setting].rate
+
+
+def test_good_features_are_not_put_through_local_steps():
+    assert tuning.for_step(tuning.first(0.7), 0).local_steps and not tuning.for_step(tuning.first(0.9), 0).local_steps
+    assert tuning.following(tuning.first(0.9), gained=False) is None

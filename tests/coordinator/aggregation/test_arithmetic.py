@@ -131,3 +131,19 @@ def test_a_bad_update_is_refused_with_its_node_named_and_leaves_no_trace(bad):
     bad = {name: np.array(values, "f4") for name, values in bad.items()}, 10, 0
     change, refused = averaged({"w": np.ones(2, "f4")}, good, bad, good)
     assert list(refused) == ["n1"] and change["w"] == pytest.approx([0.01, 0.02])
+
+
+def test_the_coordinators_adam_steps_as_torchs_does():
+    import torch
+
+    from sunfed.strategies.momentum import SQUARES_DECAY, CentralAdam
+
+    random, strategy, state = np.random.default_rng(0), CentralAdam(0.01, 0.7), {}
+    model = {"kernel": random.standard_normal((3, 4), np.float32)}
+    weight = torch.tensor(model["kernel"], requires_grad=True)
+    adam = torch.optim.Adam([weight], 0.01, (0.7, SQUARES_DECAY))
+    for gradient in random.standard_normal((5, 3, 4), np.float32):
+        change, state = strategy.server_step(model, {"kernel": -gradient}, state)
+        model, weight.grad = {"kernel": model["kernel"] + change["kernel"]}, torch.from_numpy(gradient)
+        adam.step()
+    np.testing.assert_allclose(model["kernel"], weight.detach().numpy(), atol=1e-6)

@@ -57,6 +57,21 @@ def test_training_equals_a_plain_torch_loop(created, engine, images, make_job, k
     assert sent == (planned if course == "fedavg" else pytest.approx(planned, rel=0.1))
 
 
+def test_without_local_steps_a_node_sends_its_mean_gradient(created, engine, images, make_job):
+    recipe, card, model = created("resnet", "staged")
+    job = make_job(card, recipe, share=0.25).changed(local_steps=False)
+    after = engine.train(job, model, images, ROWS)[0]
+    network, feed = engine.load(card, model, images)
+    batches = [rows for order in epoch_orders(job, len(ROWS)) for rows in in_batches(ROWS[order], job.config.batch)]
+    for step, rows in enumerate(batches):
+        logits = network.eval()(shifted(feed.read(rows)[1], job.seed + step))
+        (
+            functional.cross_entropy(logits, torch.from_numpy(images.labels[rows]), label_smoothing=0.1) / len(batches)
+        ).backward()
+    expected = {name: model[name] - weight.grad.numpy() for name, weight in network.named_parameters() if name in after}
+    assert gap(after, expected, model) < 0.01
+
+
 def test_a_shift_moves_each_picture_a_little_and_never_mirrors_it():
     ramp = torch.arange(32.0)
     pictures = torch.stack([ramp.expand(32, 32), ramp[:, None].expand(32, 32)]).expand(200, 2, 32, 32)

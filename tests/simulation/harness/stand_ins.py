@@ -3,6 +3,7 @@
 import numpy as np
 
 from sunfed.config import thresholds
+from sunfed.errors import DataUnavailable
 from sunfed.protocol.jobs import (
     Applied,
     Apply,
@@ -12,6 +13,9 @@ from sunfed.protocol.jobs import (
     Evaluate,
     Evaluated,
     GenerationUploads,
+    Labels,
+    LabelsRead,
+    ReadLabels,
     ScanData,
     WorkJob,
     WorkResult,
@@ -84,6 +88,8 @@ class StandIn:
                 return self.gather(job, share)
             case WorkJob(work="check"):
                 return self.check(job)
+            case ReadLabels():
+                return self.read_labels(job)
             case Evaluate():
                 for part in job.parts:
                     self.read(part.blob)
@@ -96,6 +102,20 @@ class StandIn:
         card = ModelCard(task="digits", architecture="mlp", features=WIDTH, sizes=sizes, taps=self.generations)
         weights = self.write({BODY: body, CLASSES: pack_names([])} | blank)
         return Created(card=card, weights=weights, has_test_data=self.has_test_data)
+
+    def read_labels(self, job):
+        if self.fault:
+            raise DataUnavailable(self.fault)
+        labels = Labels(generation=job.backbone.model)
+        if names := tuple(self.data):
+            rows = np.repeat(np.arange(len(names)), list(self.data.values()))
+            features = np.random.default_rng(0).normal(size=(len(rows), WIDTH)) + np.array([*map(centre, names)])[rows]
+            sketch = Sketch.of(Moments.of(features.astype(np.float32), rows, names)).renamed(job.classes)
+            by_class = dict(zip(sketch.classes, sketch.counts.tolist(), strict=True))
+            labels = labels.changed(
+                by_class=by_class, content=repr(by_class), statistics=self.write(sketch.pack()).digest
+            )
+        return LabelsRead(labels=labels)
 
     def stock(self, old):
         samples, held_out = sum(self.data.values()), sum(self.held_out.values())
