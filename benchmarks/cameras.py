@@ -103,10 +103,8 @@ def main():
             f"| {name} | {mean['accuracy']:.1%} | {seeds} | {days} | {mean['unknown']:.1%} | {mean['count_error']:.0%} |"
         )
     inside = sum(it["in_interval"] for it in results["`sunfed`"])
-    print(
-        f"\n{sum(counts.values()):,} frames. The error is the median class's. The truth lay in the interval that "
-        f"spot checks gave in {inside} of {options.seeds} runs."
-    )
+    print(f"\nThere are {sum(counts.values()):,} frames, and the error is that of the median class.", end=" ")
+    print(f"The truth lay in the spot checks' interval in {inside} of {options.seeds} runs.")
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ def rename(world, **settings):
 
 
 def classes(world):
-    adopted = world.hub.progress.adopted
+    adopted = world.hub.progress and world.hub.progress.adopted
     return set(adopted.weights.classes) if adopted else set()
 
 
@@ -60,7 +60,7 @@ def test_a_folder_that_is_away_takes_nothing_from_the_model_and_is_read_when_it_
     cameras.hub.worker.fault = "its disk is away"
     label(cameras, fox=3, empty=3, owl=3)
     cameras.run(HOUR_S)
-    assert classes(cameras) == {"fox", "empty"} and cameras.hub.machine.roster.desk.fault == "its disk is away"
+    assert classes(cameras) == {"fox", "empty"} and cameras.hub.machine.roster.desk.fault.endswith("its disk is away")
     cameras.hub.worker.fault = ""
     cameras.run(2 * SOON_S)
     assert "owl" in classes(cameras) and not cameras.hub.machine.roster.desk.fault
@@ -116,5 +116,6 @@ def test_classes_are_merged_and_dropped_even_while_their_nodes_are_dark(course):
     rename(world)
     for node in world.nodes.values():
         node.boot()
-    world.until(lambda: classes(world) >= {"c0", "c1", "c2", "c3"})
-    assert classes(world) == set(world.hub.machine.roster.classes) == {"c0", "c1", "c2", "c3"}
+    own = {"c0", "c1", "c2", "c3"}
+    world.until(lambda: classes(world) >= own and set(world.hub.machine.roster.classes) == own)
+    assert classes(world) - own == (set() if course == "generations" else {"fox"})  # a whole model never loses a row

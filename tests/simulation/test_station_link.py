@@ -128,7 +128,9 @@ def test_a_node_that_is_restored_from_a_backup_skips_none_of_its_new_counts(tmp_
             for _ in range(events):
                 link.see(rng)
             link.settle()
-            assert link.agrees
+            assert all(
+                link.rows[Events, "n", at_s].by_class == counts for at_s, counts in link.log.counts_after(0).hours
+            )
 
 
 @pytest.mark.parametrize(("limits", "kinds"), [((False, 0), set()), ((True, 0), {Counts}), ((False, 1), {Picture})])

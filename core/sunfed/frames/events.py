@@ -22,10 +22,10 @@ def event_of(frame: Frame, log: FrameLog, burst_s: float) -> int:
         distances = np.linalg.norm(points[1:] - points[0], axis=1).tolist()
         for distance, other in sorted(zip(distances, near, strict=True), key=lambda pair: pair[0]):
             is_same = other.label == frame.label
-            is_timed = None not in (frame.camera_s, other.camera_s) or _gap_s(frame, other) >= FASTEST_FRAME_S
+            by_camera, is_apart = None not in (frame.camera_s, other.camera_s), _gap_s(frame, other) >= FASTEST_FRAME_S
             if (is_same and distance < SAME_BACKGROUND) or (
-                is_timed
-                and (is_same or distance < UNRELATED)
+                # Any two signs will do: the camera's own times, a gap that copying would not leave, and likeness.
+                by_camera + is_apart + (is_same or distance < UNRELATED) >= 2
                 and abs(frame.taken_s - log.start_s(other.event)) <= LONGEST_BURST_S
             ):
                 return other.event

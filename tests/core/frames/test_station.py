@@ -74,7 +74,7 @@ def test_unrelated_pictures_that_are_copied_in_at_once_are_not_a_burst(log, shoo
 def test_an_animal_in_one_frame_of_its_burst_is_counted(log, shoot):
     counted(log, [shoot("green", 60 * minute) for minute in range(30)])
     burst = [shoot(colour, 3600 + at_s, scene=1) for at_s, colour in enumerate(["green", "red", "green"])]
-    assert counted(log, burst)[3600] == {"red": 1}
+    assert counted(log, [it._replace(camera_s=it.taken_s) for it in burst])[3600] == {"red": 1}
 
 
 def test_a_visit_in_a_time_lapse_is_an_event_of_its_own(log, shoot):

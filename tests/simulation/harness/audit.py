@@ -90,11 +90,16 @@ class Audit:
         return self._counts(holding.statistics, "counts")
 
     def head_is_right(self):
-        """The head rests on the statistics of each node that is counted, once, and on nothing else."""
+        """The head rests on the statistics of each node that is counted, once, on the desk's, and on nothing else."""
         if not (self._state.progress and self._state.progress.solved):
             return
         holdings = [record for key, record in self.world.hub.disk.state.items() if key.startswith("holding/")]
-        expected = sum((self.statistics_counts(it) for it in holdings), Counter())
+        desk, expected = self.world.hub.disk.state.get("desk"), Counter()
+        is_current = desk and desk.labels.generation == self._state.progress.generation
+        for counts in *map(self.statistics_counts, holdings), desk.labels.by_class if is_current else {}:
+            for name, count in counts.items():
+                expected[self._state.classes.name(name)] += count
+        del expected[None]
         found = self.head_counts()
         require(found == expected, f"the head counts {found}, and the nodes' statistics {expected}")
 

@@ -3,7 +3,6 @@
 import numpy as np
 
 from sunfed.config import thresholds
-from sunfed.errors import DataUnavailable
 from sunfed.protocol.jobs import (
     Applied,
     Apply,
@@ -12,6 +11,7 @@ from sunfed.protocol.jobs import (
     DataSummary,
     Evaluate,
     Evaluated,
+    Failed,
     GenerationUploads,
     Labels,
     LabelsRead,
@@ -105,7 +105,7 @@ class StandIn:
 
     def read_labels(self, job):
         if self.fault:
-            raise DataUnavailable(self.fault)
+            return Failed(reason=self.fault, cause="input")
         labels = Labels(generation=job.backbone.model)
         if names := tuple(self.data):
             rows = np.repeat(np.arange(len(names)), list(self.data.values()))
