@@ -90,9 +90,7 @@ def main():
             counts = lay_out(options.data, Path(scratch), options.most, seed)
             for name, runs in results.items():
                 runs.append(run(Path(scratch), name, seed, options.settings, counts))
-    print(
-        "| Labels | Balanced accuracy | By seed | Rarest class found on day | Counted as unknown | Error of a count |"
-    )
+    print("| Labels | Balanced accuracy | By seed | Rarest class found on day | Unknown | Error of a count |")
     print("|---" * 6 + "|")
     for name, runs in results.items():
         mean = {key: statistics.fmean(it[key] for it in runs) for key in runs[0]}

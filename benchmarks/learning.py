@@ -21,6 +21,7 @@ from pathlib import Path
 from sunfed.runtime.model import Model
 from sunfed_coordinator.saved_model import load_state
 
+NODES = 5
 SMALL = ["task.per_class=500", "task.image_px=64"]
 COSTS = {"cpu_s": ("CPU s", 1), "learning_energy_j": ("Emulated J", 1), "bytes": ("MB", 1e6)}
 
@@ -35,11 +36,24 @@ def sunfed(*arguments):
     return usage.ru_maxrss / 1024
 
 
+def disjoint(data, root):
+    """Return the settings that deal the classes out in turn, so that no two nodes share one."""
+    folders = [root / f"node-{node}" for node in range(NODES)]
+    links = {root / "coordinator" / "test": data / "test"}
+    for at, folder in enumerate(sorted((data / "train").iterdir())):
+        links[folders[at % NODES] / "train" / folder.name] = folder
+    for link, target in links.items():
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(target)
+    return [f"task.data={root / 'coordinator'}", f"fleet.data={json.dumps(list(map(str, folders)))}"]
+
+
 def run(options, name, *settings):
     folder = options.out / name
     if not (folder / "peak_mb").exists():
         settings = [f"task.data={options.data}", f"solar.trace={options.trace}", "compute.threads=1", *settings]
-        settings += options.settings
+        settings += [*options.settings, *(disjoint(options.data, options.out / "dealt") if options.disjoint else ())]
         peak_mb = sunfed("emulate", "solar-cifar10", "--out", folder, *(f"--set={setting}" for setting in settings))
         (folder / "peak_mb").write_text(f"{peak_mb:.0f}")
     with (folder / "rounds.csv").open() as file:
@@ -100,6 +114,7 @@ if __name__ == "__main__":
     parser.add_argument("settings", nargs="*")
     parser.add_argument("--trace", default="synthetic")
     parser.add_argument("--out", type=Path, help="the default is a temporary folder")
+    parser.add_argument("--disjoint", action="store_true", help="share no class between nodes")
     parser.add_argument("--export", action="store_true", help="also export the model, and score the files")
     parser.add_argument("--tenth", action="store_true", help="also run on 5,000 images, to compare memory")
     parser.add_argument("--every", type=int, default=1, help="score them on one test image in so many")

@@ -82,8 +82,8 @@ def _decide(job: Aggregate, progress: GlobalState, difference: Difference | None
         # Until then any gain will do: a false one costs one more block, where a missed one costs all that would follow.
         needed = -error / 2 if has_paid else least_gain
         if trial:
-            to_go_on = max(least_gain, tuning.gain_to_go_on(trial, adopted.validation))
-            progress = progress.changed(tuning=trial.changed(gained=gain >= to_go_on))
+            gained = gain >= least_gain and tuning.is_worth_repeating(trial, adopted.validation, gain)
+            progress = progress.changed(tuning=trial.changed(gained=gained))
     if lost := set(adopted.weights.classes).intersection(job.classes).difference(candidate.weights.classes):
         return progress, f"the candidate was not adopted, since it lacks {some(sorted(lost))}"
     if gain < needed - 1e-12:

@@ -9,6 +9,7 @@ LOCAL, CENTRAL = Tuning(share=0.25, rate=0.5), Tuning(share=0.25, rate=0.3, loca
 SETTINGS = (LOCAL, CENTRAL)
 TRIAL_STEPS, BLOCK_STEPS = 10, 20
 GOOD_FEATURES = 0.85  # a validation accuracy that a trial of local steps has no prospect of beating
+CEILING = 0.98  # beyond it validation cannot show whether more local steps help or harm
 LEAST_CENTRAL_SHARE = (
     0.2  # of the errors, that a block must remove for the next, which gains less, to be worth its bytes
 )
@@ -25,8 +26,11 @@ def steps(trial: TuningTrial) -> int:
     return TRIAL_STEPS if SETTINGS[trial.setting] is LOCAL and not trial.blocks else BLOCK_STEPS
 
 
-def gain_to_go_on(trial: TuningTrial, validation: float) -> float:
-    return 0.0 if SETTINGS[trial.setting] is LOCAL else LEAST_CENTRAL_SHARE * (1 - validation)
+def is_worth_repeating(trial: TuningTrial, validation: float, gain: float) -> bool:
+    """Of a block that has gained. `validation` is the accuracy before it."""
+    if SETTINGS[trial.setting] is LOCAL:
+        return validation + gain < CEILING
+    return gain >= LEAST_CENTRAL_SHARE * (1 - validation)
 
 
 def for_step(trial: TuningTrial, step: int) -> Tuning:

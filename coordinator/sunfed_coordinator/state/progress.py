@@ -51,7 +51,7 @@ class TuningTrial(Record):
     has_gained: bool = False  # an earlier setting has
     head: Version | None = None  # the fixed one that this block trains under; None between blocks
     judged: str = ""  # the generation that the last block made
-    gained: bool = False  # on validation data
+    gained: bool = False  # on validation data, and enough for another like it
     given_up: int = 0  # how often this block was, for want of a node
 
 
