@@ -98,7 +98,8 @@ def main():
             ", ".join(f"{scale * it[key]:.1f}" for it in runs) for key, scale in (("accuracy", 100), ("found_day", 1))
         )
         print(
-            f"| {name} | {mean['accuracy']:.1%} | {seeds} | {days} | {mean['unknown']:.1%} | {mean['count_error']:.0%} |"
+            f"| {name} | {mean['accuracy']:.1%} | {seeds} | {days} |",
+            f"{mean['unknown']:.1%} | {mean['count_error']:.0%} |",
         )
     inside = sum(it["in_interval"] for it in results["`sunfed`"])
     print(f"\nThere are {sum(counts.values()):,} frames, and the error is that of the median class.", end=" ")

@@ -9,7 +9,7 @@ from sunfed.config.loader import read_toml, validate
 from sunfed.config.task import FOLDER_TASKS, WorkerConfig, folder_fault
 from sunfed.errors import InputError
 from sunfed.protocol.events import Reconfigured
-from sunfed.protocol.history import COORDINATOR_ROWS, NODE_ROWS, WHOLE_ROWS, Round
+from sunfed.protocol.history import COORDINATOR_ROWS, LABELS, NODE_ROWS, WHOLE_ROWS, Round
 from sunfed.protocol.messages import COORDINATOR
 from sunfed.records import Record
 from sunfed.service import run_lock
@@ -168,7 +168,7 @@ def _log_round(row: Record) -> None:
         validation = (
             f", validation {row.score.validation:.1%}" if row.score and row.score.validation is not None else ""
         )
-        counts = f"{row.updates} of {row.offers} nodes"
+        counts = "at the desk" if row.work == LABELS else f"{row.updates} of {row.offers} nodes"
         logger.info(
             "Round %d (%s): %s%s%s%s", row.number, row.work, counts, accuracy, validation, row.note and f". {row.note}"
         )

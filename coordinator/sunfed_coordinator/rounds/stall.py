@@ -14,7 +14,7 @@ REVIEW_S = HOUR_S
 WEATHER_S, FAULT_S = 3 * DAY_S, HOUR_S
 PACED_S = 8 * DAY_S  # by then a week's share of the allowance has come back
 
-AWAY, LEFT_OUT, UNHELPFUL = "away", "left-out", "unhelpful"
+AWAY, LEFT_OUT, STATION, UNHELPFUL = "away", "left-out", "station", "unhelpful"
 _CAUSES = {
     codes.NO_ENERGY: "too little energy to work. Check the panels, or use a smaller model",
     AWAY: "asleep or out of reach. Check power and links, and retire a board that is dead",
@@ -24,6 +24,7 @@ _CAUSES = {
     codes.NO_DATA: "task.data cannot be read. Mount its disk",
     codes.PAUSED: "work keeps failing. The node's row in `sunfed status` says why",
     LEFT_OUT: "its data seems faulty. Check its labels and its sensor",
+    STATION: "classifying, with no labels of its own",
     UNHELPFUL: "able to work, but not on what is waited for",
 }
 
@@ -34,7 +35,9 @@ def reason(course: Course, offers: Offers, working: Collection[str], waiting_for
         return ""
     causes = defaultdict(list)
     for node in sorted(course.roster.members.keys() - course.roster.retired):
-        causes[_cause(course, node, offers)].append(node)
+        member = course.roster.members[node]
+        is_station = member.serves and not member.samples and not course.roster.holdings[node].classes
+        causes[STATION if is_station else _cause(course, node, offers)].append(node)
     may_pass = causes.keys() & {codes.NO_ENERGY, AWAY, UNHELPFUL}
     if idle_s < (PACED_S if codes.PACED in causes else WEATHER_S if may_pass else FAULT_S):
         return ""
