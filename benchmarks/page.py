@@ -1,4 +1,4 @@
-"""`make bench`: runs the commands in docs/results.md and docs/papers.md, and puts what each prints beneath it.
+"""`make bench`: runs the commands in docs/{results,papers,security}.md, and puts what each prints beneath it.
 
     CIFAR=DIR SITES=DIR python benchmarks/page.py [WORD...]
 
@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "docs" / "results.md", ROOT / "docs" / "papers.md"]
+PAGES = [ROOT / "docs" / "results.md", ROOT / "docs" / "papers.md", ROOT / "docs" / "security.md"]
 BLOCK = re.compile(r"(```console\n\$ (?P<command>.*)\n```\n\n<!-- printed -->\n)(?s:.*?)(<!-- end -->)")
 
 

@@ -23,6 +23,7 @@ from sunfed_agent.board.suspend import Suspender
 from sunfed_agent.control.data_cap import REPORT_S
 from sunfed_agent.node import data_watch
 from sunfed_agent.node.data_watch import DataWatch
+from sunfed_agent.node.disclosures import KEPT_ROWS, Disclosure, DisclosureLogger
 from sunfed_agent.node.machine import Node
 from sunfed_agent.node.resources import NodeSetup
 from sunfed_agent.node.station import FramesChanged, StationSender
@@ -51,6 +52,7 @@ class Upkeep:
         if (now_s := self._service.clock.now_s()) >= self._prune_at_s:
             self._prune_at_s = now_s + DAY_S
             self._service.store.prune(NODE_ROWS.values(), self._name, now_s - KEPT_DAYS * DAY_S, WHOLE_ROWS)
+            self._service.store.keep_newest(Disclosure, KEPT_ROWS)
         with self._lock:
             row = Inferred(samples=self._samples, energy_j=self._time_s * self._inference_w)
             self._samples, self._time_s = 0, 0.0
@@ -76,7 +78,10 @@ def serve(settings: AgentSettings, make_sensor: Callable[[float], Sensor]) -> No
         settings.serving.enabled,
         settings.has_labels(service.saved()),
         bool(settings.shard),
+        settings.privacy,
     )
+    if settings.review.frames_per_day != settings.frames_per_day:
+        logger.warning("review.frames_per_day is ignored, since a node with privacy.epsilon sends no pictures")
     node = Node(setup, service.saved())
     flashed = FlashedBackbone(Path(settings.backbone_file))
     node.state = flashed.added_to(node.state, service.blobs)
@@ -97,7 +102,7 @@ def serve(settings: AgentSettings, make_sensor: Callable[[float], Sensor]) -> No
                 settings.serving,
                 settings.worker_config(),
                 upkeep.note_inference,
-                settings.review.frames_per_day,
+                settings.frames_per_day,
             )
         ) as watcher,
     ):
@@ -116,15 +121,16 @@ def serve(settings: AgentSettings, make_sensor: Callable[[float], Sensor]) -> No
         logger.info("Node %s, release %s, with %s costs for %s", settings.name, release, profile.source, profile.board)
         sensing = SensingNode(node, sensor, now_s, lambda: service.disk.fault)
         station = watcher.status if settings.serving.enabled else None
-        machine: Machine = TelemetrySender(sensing, node, release, service.saved(), now_s, station)
+        hides_frames = bool(settings.privacy.epsilon) and not settings.sends_counts
+        machine: Machine = TelemetrySender(sensing, node, release, service.saved(), now_s, station, hides_frames)
         if settings.serving.folder:
             machine = _with_station(machine, node, settings, service, watcher)
         watcher.start()
-        service.run(machine, _log, running)
+        service.run(DisclosureLogger(machine, node, service.saved()), _log, running)
 
 
 def _with_station(machine: Machine, node: Node, settings: AgentSettings, service: Service, watcher: Watcher) -> Machine:
-    limits = settings.serving.counts, settings.review.frames_per_day
+    limits = settings.sends_counts, settings.frames_per_day
     sender = StationSender(machine, service.saved(), watcher.outbox, *limits, node.resources.spare_bytes)
     watcher.room = lambda: sender.room(service.clock.now_s())
     watcher.changed = partial(service.post, Reconfigured(FramesChanged()))

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from sunfed.config.loader import Location, NameOrLocation
 from sunfed.config.methods import WithMethod
+from sunfed.config.privacy import PrivacySettings
 from sunfed.config.radio import RadioSettings
 from sunfed.config.review import ReviewSettings
 from sunfed.config.task import ComputeSettings, Shard, TaskSettings, WorkerConfig
@@ -43,6 +44,7 @@ class AgentSettings(WithMethod):
     compute: ComputeSettings = ComputeSettings()
     serving: ServingSettings = ServingSettings()
     review: ReviewSettings = ReviewSettings()
+    privacy: PrivacySettings = PrivacySettings()
 
     @model_validator(mode="after")
     def _has_mains_if_needed(self) -> "AgentSettings":
@@ -68,8 +70,22 @@ class AgentSettings(WithMethod):
         had_some = LocalState.model_validate(saved.get("knowledge", {})).stock.classes
         return bool(had_some) or may_hold_pictures(Path(self.task.data, "train"))
 
+    @property
+    def frames_per_day(self) -> int:
+        """No budget covers a picture."""
+        return 0 if self.privacy.epsilon else self.review.frames_per_day
+
+    @property
+    def sends_counts(self) -> bool:
+        """Nor does one cover event counts, so with a budget they must be asked for."""
+        return self.serving.counts and (not self.privacy.epsilon or "counts" in self.serving.model_fields_set)
+
     def worker_config(self) -> WorkerConfig:
         """The worker and the serving child share it, and so their engines."""
         return WorkerConfig(
-            task=self.task, compute=self.compute, seed=self.seed, folder=str(Path(self.state_dir, "work"))
+            task=self.task,
+            compute=self.compute,
+            seed=self.seed,
+            folder=str(Path(self.state_dir, "work")),
+            key_file=self.broker.tls and self.broker.tls.key_file,
         )

@@ -9,6 +9,7 @@ from typing import Literal
 from pydantic import Field, model_validator
 
 from sunfed.config.loader import Table, known_part, leaves, merge, parse_overrides, read_toml, validate
+from sunfed.config.privacy import PrivacySettings
 from sunfed.config.review import ReviewSettings
 from sunfed.config.task import FOLDER_TASKS, TABLE_TASKS, ComputeSettings, TaskSettings, folder_fault
 from sunfed.errors import InputError
@@ -37,6 +38,7 @@ class Scenario(Trial):
     budget: BudgetSettings = BudgetSettings()
     compute: ComputeSettings = ComputeSettings()
     review: ReviewSettings = ReviewSettings()
+    privacy: PrivacySettings = PrivacySettings()
 
     @property
     def has_overheads(self) -> bool:

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 
+from sunfed.config.privacy import PrivacySettings
 from sunfed.protocol.jobs import Apply, DataSummary, Deployed, Held, ScanData, WorkJob
 from sunfed.protocol.messages import Invitation, Terms
 from sunfed.protocol.model_card import Slot
 from sunfed.records import Blob, seed_for
 from sunfed_agent.control.planner import Option
+from sunfed_agent.node.resources import NodeSetup
 from sunfed_agent.node.state import Assignment, LocalState, NodeState
 from sunfed_agent.node.work.table import WORK
 
@@ -69,15 +71,17 @@ def deployable(terms: Terms, assignment: Assignment, ready: Mapping[Slot, Held])
     return Deployed(card=terms.card, model=ready["adopted"].model, parts=blobs)
 
 
-def scan_job(local: LocalState) -> ScanData:
+def scan_job(local: LocalState, privacy: PrivacySettings) -> ScanData:
     if not (terms := local.terms):
-        return ScanData(stock=local.stock)
+        return ScanData(stock=local.stock, privacy=privacy)
     features = terms.card.features if terms.card.split_head else None
-    return ScanData(stock=local.stock, held_out=terms.held_out, features=features, classes=terms.classes)
+    return ScanData(
+        stock=local.stock, held_out=terms.held_out, features=features, classes=terms.classes, privacy=privacy
+    )
 
 
 def work_job(
-    name: str, terms: Terms, summary: DataSummary, state: NodeState, assignment: Assignment, option: Option
+    setup: NodeSetup, terms: Terms, summary: DataSummary, state: NodeState, assignment: Assignment, option: Option
 ) -> WorkJob:
     invitation = assignment.invitation
     assert invitation.work
@@ -90,8 +94,9 @@ def work_job(
         max_samples=option.samples,
         config=option.config,
         tuning=invitation.tuning,
-        seed=seed_for(terms.seed, name, invitation.round),
+        seed=seed_for(terms.seed, setup.name, invitation.round),
         residual=state.residuals.get(invitation.work),
         ranges=invitation.ranges,
         classes=terms.classes,
+        privacy=setup.privacy,
     )

@@ -52,7 +52,7 @@ from sunfed_agent.node import job_builder
 from sunfed_agent.node.offer import OpenOffer
 from sunfed_agent.node.resources import NodeSetup, Resources
 from sunfed_agent.node.running_job import JobOutcome, RunningJob
-from sunfed_agent.node.state import Assignment, DataChanged, NodeState
+from sunfed_agent.node.state import Assignment, DataChanged, LocalState, NodeState
 from sunfed_agent.node.work.table import WORK
 from sunfed_agent.power.sensor import Reading
 
@@ -67,6 +67,8 @@ class Node(Timed):
         self.setup = setup
         self.resources = Resources(setup, saved, lambda action: self._out.append(action))
         self.state = NodeState.model_validate(saved.get("state", {}))
+        if setup.privacy.epsilon and not LocalState.model_validate(saved.get("knowledge", {})).stock.privacy:
+            self.state = self.state.changed(duty=None, residuals={})  # work from before the budget was set
         self.deployed = Deployed.model_validate(saved["deployed"]) if "deployed" in saved else None
         self.running = RunningJob(self.resources)
         self._open_offer = OpenOffer(self.resources, setup.serves)
@@ -110,7 +112,8 @@ class Node(Timed):
                 self._decline(assignment, f"{what} is damaged or gone")
             case Reconfigured(DataChanged()):
                 self.resources.has_labels = True
-                self.resources.request_scan(at_once=True)
+                if not self.setup.privacy.epsilon:  # a scan out of turn would tell that a file has come
+                    self.resources.request_scan(at_once=True)
             case Undecodable(_, problem):
                 self._open_offer.silence = f"the coordinator's messages cannot be read: {problem}"
         self._advance()
@@ -177,7 +180,9 @@ class Node(Timed):
             resources.learn(surveyed_s=None)
         match result:
             case DataSummary():
-                if resources.local.problem or (self._open_offer.offer and result != resources.local.stock):
+                if resources.local.problem or (
+                    self._open_offer.offer and result.figures() != resources.local.stock.figures()
+                ):
                     self._offer_again()
                 self._note_data(result, surveyed_s=self._now_s, problem="", problem_code="")
             case Failed() if isinstance(job, ScanData):
@@ -286,7 +291,7 @@ class Node(Timed):
         if plan and local.terms:
             assignment = assignment.changed(config=plan.option.config)
             self._set(duty=assignment)
-            job = job_builder.work_job(self.setup.name, local.terms, local.stock, self.state, assignment, plan.option)
+            job = job_builder.work_job(self.setup, local.terms, local.stock, self.state, assignment, plan.option)
             self._out.append(self.running.start(job, plan, resumed))
             self._supervise()
         elif not resumed:  # training that was cut off waits for energy, since part of it is paid for
@@ -301,7 +306,7 @@ class Node(Timed):
             self._end_turn(open_offer.lapsed(), could_work=True)
             return self._await_window()
         if self.resources.scan_is_due(has_offer=open_offer.offer is not None):
-            return self._out.append(self.running.start(job_builder.scan_job(self.resources.local)))
+            return self._out.append(self.running.start(job_builder.scan_job(self.resources.local, self.setup.privacy)))
         if open_offer.is_outdated(self.state, self.deployed):
             self._ask_at_once()
         if self._is_time_to_repeat():

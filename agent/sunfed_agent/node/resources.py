@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from sunfed.config.cost_table import Profile
+from sunfed.config.privacy import PrivacyBudget, PrivacySettings
 from sunfed.config.radio import Radio
-from sunfed.config.thresholds import MIN_CLASS_SAMPLES
 from sunfed.protocol import codes
 from sunfed.protocol.backoff import Backoff
 from sunfed.protocol.events import Action, Log, Save
@@ -40,6 +40,7 @@ class NodeSetup:
     serves: bool = True  # fetch each adopted model, for inference, even when sitting out
     has_labels: bool = True  # False for a camera station that has never had any
     is_shard: bool = False
+    privacy: PrivacySettings = field(default_factory=PrivacySettings)
 
 
 class Choice(NamedTuple):
@@ -59,12 +60,17 @@ class Resources:
         self.reading, self.now_s = Reading(None, None, None, None), 0.0
         self.local: LocalState = LocalState.model_validate(saved.get("knowledge", {}))
         self.has_labels = setup.has_labels
+        if bool(setup.privacy.epsilon) != bool(self.local.stock.privacy):  # exact and noisy figures must not mix
+            self.local = self.local.changed(stock=DataSummary(ledger=self.local.stock.ledger), surveyed_s=None)
         if not setup.has_labels:  # what it has released stays known, should labels come again
             self.local = self.local.changed(
                 stock=DataSummary(ledger=self.local.stock.ledger, books=self.local.stock.books),
                 problem="",
                 problem_code="",
             )
+        if setup.privacy.epsilon and not self.local.stock.privacy:
+            unspent = PrivacyBudget(epsilon=setup.privacy.epsilon)
+            self.local = self.local.changed(stock=self.local.stock.changed(privacy=unspent))
         self._know(self.local)
         self._files_changed = False  # since the last scan
         self.backoff = Backoff.model_validate(saved.get("setbacks", {}))
@@ -96,6 +102,8 @@ class Resources:
         self._act(Save("knowledge", local))
 
     def correct(self, kind: Literal["train", "forward"], plan: Plan, metered: Cost) -> None:
+        if self._setup.privacy.epsilon:  # the meter shows how many samples there really were
+            return
         corrections = self.local.corrections
         moved = getattr(corrections, kind).after(plan.option.work, metered, plan.startup)
         self.learn(corrections=corrections.changed(**{kind: moved}))
@@ -129,22 +137,28 @@ class Resources:
         is_paced = terms and terms.recipe.course == "staged" and WORK[work].is_paced
         return self.allowance.paced_bytes(self.now_s) if is_paced else self.spare_bytes()
 
+    def refusal(self, work: str) -> str:
+        """Say why the privacy budget does not cover a kind of work, if it does not."""
+        return budget.refusal(work) if (budget := self.local.stock.privacy) else ""
+
     def choose(self, turn: int, down_bytes: int, assignment: Assignment | None) -> Choice:
         """Plan an assignment's work or, with none, the training to offer."""
         margin, summary = self.margin(), self.local.stock
+        work = (assignment and assignment.invitation.work) or "train"
+        if refusal := self.refusal(work):
+            return Choice(margin, None, refusal, codes.PRIVATE)
         if margin.energy_j <= 0:
             return Choice(margin, None, margin.reason, codes.NO_ENERGY)
         if not (self._planner and summary.samples):
             reason, code = self.local.problem or "there is no training data", self.local.problem_code
             return Choice(margin, None, reason, code or codes.FEW_SAMPLES)
-        work = (assignment and assignment.invitation.work) or "train"
         if paused := self.backoff.reason(self.now_s, work):
             return Choice(margin, None, paused, codes.PAUSED)
-        if summary.samples < MIN_CLASS_SAMPLES:
+        if summary.samples < (least := self._setup.privacy.class_samples):
             return Choice(
                 margin,
                 None,
-                f"an update would expose its {summary.samples} samples; {MIN_CLASS_SAMPLES} are needed",
+                f"an update would expose its {summary.samples} samples; {least} are needed",
                 codes.FEW_SAMPLES,
             )
         limits = Limits(margin.energy_j, traffic_bytes=self._bytes_for(work))
@@ -191,7 +205,8 @@ class Resources:
             features=self._features(),
             classes=None if introduced else summary.classes,
             is_shard=self._setup.is_shard,
-            works=tuple(WORK),
+            works=tuple(work for work in WORK if not self.refusal(work)),
+            privacy=summary.privacy,
             expires_in_s=opened_s + window.OPEN_S - self.now_s,
             next_in_s=min(max(0.0, self.budget.opening_s(earliest_s) - self.now_s), 365 * DAY_S),
         )

@@ -26,7 +26,7 @@ from sunfed.protocol.events import (
     Undecodable,
     Wrapper,
 )
-from sunfed.protocol.history import Hour, Turn
+from sunfed.protocol.history import Hour, Inferred, Turn
 from sunfed.protocol.messages import (
     COORDINATOR,
     MAX_HELD_BACK,
@@ -73,10 +73,11 @@ class TelemetrySender(Wrapper):
         saved: Mapping[str, Any],
         now_s: float,
         station: Callable[[], StationStatus] | None = None,
+        hides_frames: bool = False,
     ) -> None:
         super().__init__(machine)
         self._machine, self._node, self._release = machine, node, release
-        self._station, self._reported_model = station, node.deployed
+        self._station, self._reported_model, self._hides_frames = station, node.deployed, hides_frames
         self._cursor = OutboxCursor.model_validate(saved.get(JOURNAL, {"identity": _identity(now_s)}))
         rows = sorted((int(key.removeprefix(OUTBOX)), value) for key, value in saved.items() if key.startswith(OUTBOX))
         self._outbox = {number: (row["at_s"], row["kind"], row["packed"]) for number, row in rows}
@@ -140,6 +141,10 @@ class TelemetrySender(Wrapper):
         self._answering, self._awaited, self._due_s, self._retry_s = False, None, self._now_s, FIRST_RETRY_S
 
     def _keep(self, row: Keyed) -> None:
+        if isinstance(row, Inferred) and self._hides_frames:
+            return
+        if isinstance(row, Turn) and self._node.setup.privacy.epsilon:  # the meter tells the true number of samples
+            row = row.changed(metered_j=None)
         if isinstance(row, Hour):
             self._load_w = row.load_w
         elif isinstance(row, Turn) and not row.unasked and self._answering and self._awaited is None:
@@ -197,6 +202,8 @@ class TelemetrySender(Wrapper):
         resources, cursor = self._node.resources, self._cursor
         if resources.local.problem_code:
             return resources.local.problem_code, resources.local.problem
+        if (budget := resources.local.stock.privacy) and budget.is_lost:
+            return codes.PRIVATE, budget.refusal("")
         if paused := resources.backoff.reason(self._now_s):
             return codes.PAUSED, paused
         return (cursor.told_code, cursor.told) if cursor.told_code else ("", "")
@@ -205,7 +212,9 @@ class TelemetrySender(Wrapper):
         resources, now_s = self._node.resources, self._now_s
         reading, margin, local = resources.reading, resources.margin(), resources.local
         spent = "the month's data allowance is spent" if resources.spare_bytes() <= 0 else ""
-        deployed = self._node.deployed
+        deployed, station = self._node.deployed, self._station and self._station()
+        if station and self._hides_frames:
+            station = _without_frames(station)
         reason = margin.reason if margin.energy_j <= 0 else local.problem or spent
         code, fault = self._fault()  # it comes first, so that it shows at night too
         return Status(
@@ -220,8 +229,10 @@ class TelemetrySender(Wrapper):
             used_bytes=resources.allowance.used_bytes(now_s) + KEEP_ALIVE_BYTES,
             monthly_bytes=resources.allowance.monthly_bytes,
             held_back=tuple(name[:64] for name in local.stock.held_back[:MAX_HELD_BACK]),
+            lacking=local.stock.lacking[:MAX_HELD_BACK],
+            privacy=local.stock.privacy,
             code=code,
-            station=self._station().changed(model=deployed and deployed.model) if self._station else None,
+            station=station and station.changed(model=deployed and deployed.model),
             asleep=now_s < self._asleep_until_s,
             next_in_s=self._next_report_s() - now_s,
         )
@@ -249,6 +260,14 @@ class TelemetrySender(Wrapper):
     def _save(self) -> None:
         self._begun = True
         self._out.append(Save(JOURNAL, self._cursor))
+
+
+def _without_frames(station: StationStatus) -> StationStatus:
+    """The newest frame's age tells of an event, and so does the room that it takes."""
+    step_bytes = max(1, (station.disk_bytes or 0) // 100)
+    return station.changed(
+        frame_age_s=None, free_bytes=station.free_bytes and station.free_bytes // step_bytes * step_bytes
+    )
 
 
 def _identity(now_s: float) -> int:

@@ -18,7 +18,10 @@ class ServingSettings(Record):
     poll_s: float = Field(10, gt=0, le=86_400, description="Time between looks; a file must stay unchanged this long")
     warm_s: float = Field(30, ge=0, le=86_400, description="How long the model stays loaded after its last sample")
 
-    counts: bool = Field(True, description="Tell the coordinator how many events of each class each hour had")
+    counts: bool = Field(
+        True,
+        description="Send each hour's events by class; with `privacy.epsilon`, only if you set it",
+    )
     burst_s: float = Field(10, ge=0, le=3600, description="Frames this close in time may be one event")
     features_mb: float = Field(
         200, gt=0, description="Room for frames' features, by which a new model judges them again"

@@ -23,6 +23,7 @@ class Report(NamedTuple):
     counts: np.ndarray
     squares: np.ndarray  # of the differences between the two models, on validation data
     ranges: np.ndarray | None
+    noise: float  # a private node's: the variance that it has added to each count of hits, and to their difference
 
     def of(self, model: int) -> ClassCounts:
         rows = self.counts[:, [SAMPLES, model]].swapaxes(1, 2).reshape(-1, 4).tolist()
@@ -57,7 +58,8 @@ def run(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
             note = "; ".join(filter(None, [note, "validation has stopped improving"]))
     row = ADOPTED if progress.adopted is before else CANDIDATE
     counts = {node: report.of(row) for node, report in reports.items()}
-    return Aggregated(progress=progress, refused=refused, counts=counts, note=note)
+    noise = {node: report.noise for node, report in reports.items() if report.noise}
+    return Aggregated(progress=progress, refused=refused, counts=counts, noise=noise, note=note)
 
 
 def _decide(job: Aggregate, progress: GlobalState, difference: Difference | None) -> tuple[GlobalState, str]:
@@ -96,9 +98,11 @@ def _decide(job: Aggregate, progress: GlobalState, difference: Difference | None
 
 def _difference(job: Aggregate, progress: GlobalState, reports: list[Report], blobs: Blobs) -> Difference | None:
     sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(4))  # samples, both models' hits, squares
+    noise: dict[str, float] = defaultdict(float)
     for report in reports:
         for name, row in zip(report.classes, np.column_stack([report.counts[..., 0], report.squares]), strict=True):
             sums[name] += row
+            noise[name] += report.noise
     if job.others and progress.generation_is_adopted and progress.candidate and progress.adopted:
         heads = [read(blobs, model.weights.whole.digest) for model in (progress.candidate, progress.adopted)]
         for name, row in stand_ins.validation_counts(job, heads, blobs):
@@ -112,6 +116,7 @@ def _difference(job: Aggregate, progress: GlobalState, reports: list[Report], bl
     samples, new, old, squares = np.array(rows).T
     gains = (new - old) / samples
     variances = np.maximum(squares / samples - gains**2 * (1 - 1 / np.maximum(samples, 1)), 0) / np.maximum(samples, 1)
+    variances += [noise[name] / row[SAMPLES] ** 2 for name, row in sums.items() if row[SAMPLES]]
     return Difference(float(gains.mean()), float(np.sqrt(variances.sum()) / len(rows)))
 
 
@@ -127,7 +132,9 @@ def _checked(report: Tensors, max_samples: int) -> Report:
         raise PeerError("it counts more samples than a node may have, or fewer than none")
     if (counts[:, 1:] > counts[:, :1] * (1 + 1e-4)).any():
         raise PeerError("it counts more hits than samples")
-    return Report(classes, np.minimum(counts, counts[:, :1]), squares, report.get("ranges"))
+    if (noise := report.get("noise", np.zeros(()))).shape or not 0 <= noise <= max_samples**2:
+        raise PeerError("it declares noise that cannot be")
+    return Report(classes, np.minimum(counts, counts[:, :1]), squares, report.get("ranges"), float(noise))
 
 
 def _widest(ranges: list[np.ndarray]) -> np.ndarray | None:

@@ -18,6 +18,7 @@ SCALE_RATIO = 30.0  # a node's variance may differ from the median by this facto
 LEAST_REST = 0.03  # of the median share of variance that lies outside a node's few directions
 # A class mean is taken for another class's when its squared distance to that is below this share of that to its own.
 NEARER = 0.4
+LEAST_WORTH = 8  # in samples, of a noisy mean that is judged
 MOST_OUTVOTED = 0.34  # share of the nodes
 
 
@@ -28,13 +29,23 @@ class Site(NamedTuple):
     groups: np.ndarray
     means: np.ndarray
     variance: np.ndarray
-    rest_share: float
+    rest_share: float | None  # None if it tells nothing: noise hides most directions, and many leave no rest
+    noise: np.ndarray | None = None  # as declared. `groups` are then what the noisy means are worth
 
     @classmethod
     def of(cls, sketch: Sketch) -> "Site":
-        variance = sketch.variance()
-        rest_share = float(sketch.rest.sum()) / max(float(variance.sum()), 1e-300)
-        return cls(sketch.classes, sketch.groups, sketch.means.astype(np.float32), variance, rest_share)
+        groups, means = sketch.less_noise(sketch.groups), sketch.means.astype(np.float32)
+        is_telling = sketch.noise is None and 2 * len(sketch.directions) <= len(sketch.rest)
+        rest_share = sketch.rest_share() if is_telling else None
+        return cls(sketch.classes, groups, means, sketch.variance(), rest_share, sketch.noise)
+
+    def legible(self) -> "Site":
+        """Without the classes that are too noisy to be judged, or to judge others by."""
+        if self.noise is None:
+            return self
+        kept = np.flatnonzero(self.groups >= LEAST_WORTH)
+        classes = tuple(self.classes[at] for at in kept)
+        return self._replace(classes=classes, groups=self.groups[kept], means=self.means[kept], noise=self.noise[kept])
 
 
 class Verdicts(NamedTuple):
@@ -43,7 +54,7 @@ class Verdicts(NamedTuple):
 
 
 def screen(sites: Mapping[str, Site]) -> Verdicts:
-    sites = {node: site for node, site in sites.items() if site.classes}
+    sites = {node: legible for node, site in sites.items() if (legible := site.legible()).classes}
     left_out = {node: fault for node, site in sites.items() if (fault := _without_signal(site))}
     left_out |= _out_of_scale({node: site for node, site in sites.items() if node not in left_out})
     sound = {node: site for node, site in sites.items() if node not in left_out}
@@ -82,13 +93,14 @@ def _out_of_scale(sites: Mapping[str, Site]) -> dict[str, str]:
 
 
 def _repetitive(sites: Mapping[str, Site]) -> dict[str, str]:
-    if len(sites) < FEWEST_VOTERS:
+    shares = {node: site.rest_share for node, site in sites.items() if site.rest_share is not None}
+    if len(shares) < FEWEST_VOTERS:
         return {}
-    typical = np.median([site.rest_share for site in sites.values()])
+    typical = np.median(list(shares.values()))
     return {
         node: "its samples seem to be near-copies of a few, so they count for few. Check what triggers its camera"
-        for node, site in sites.items()
-        if site.rest_share < LEAST_REST * typical and typical > 0.01
+        for node, share in shares.items()
+        if share < LEAST_REST * typical and typical > 0.01
     }
 
 

@@ -56,7 +56,7 @@ def validation_counts(job: Aggregate, heads: Sequence[Tensors], blobs: Blobs) ->
         for weights in heads:
             wanted = np.array([_rows(weights).get(name, -1) for name in sketch.classes], int)
             hits.append(head.logits(weights, features).argmax(axis=1) == wanted[labels])
-        samples = factor * job.trial.course.validation_share * sketch.groups
+        samples = factor * job.trial.course.validation_share * sketch.less_noise(sketch.groups)
         for at, name in enumerate(sketch.classes):
             new, old = (row[labels == at] for row in hits)
             yield name, samples[at] * np.array([1, new.mean(), old.mean(), (new != old).mean()])

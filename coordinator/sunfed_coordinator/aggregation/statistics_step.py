@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from sunfed.config import thresholds
 from sunfed.errors import PeerError
 from sunfed.storage.blobs import Blobs
 from sunfed.tensors import codec, head
@@ -56,7 +55,7 @@ def run(job: Aggregate, progress: GlobalState, blobs: Blobs) -> Aggregated:
 
 def verified(sketch: Sketch, max_samples: int) -> Sketch:
     counts = sketch.counts
-    if counts.size and not thresholds.MIN_CLASS_SAMPLES <= counts.min() <= counts.max() <= counts.sum() <= max_samples:
+    if counts.size and not 1 <= counts.min() <= counts.max() <= counts.sum() <= max_samples:
         raise PeerError(f"its statistics count {counts.min()} to {counts.max()} samples in a class")
     if np.abs(sketch.means).max(initial=0) > MAX_FEATURE or not sketch.variance().max() <= MAX_FEATURE**2:
         raise PeerError("its features are larger than any node could have stored")

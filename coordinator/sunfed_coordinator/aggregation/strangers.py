@@ -26,7 +26,8 @@ def limits(total: Pooled, classes: Sequence[str], sites: Sequence[Site], seen: M
     for site in sites:
         rows = np.array([position[name] for name in site.classes], int)
         # A mean of few samples is longer by its own noise, and so is nearer to the centre that it is part of.
-        length = np.sqrt(np.square(site.means).sum(axis=1) + scatter * (1 - 1 / site.groups))
+        squares = np.square(site.means).sum(axis=1) + scatter * (1 - 1 / site.groups)
+        length = np.sqrt(squares if site.noise is None else squares.clip(min=scatter))
         own_noise = scatter / groups[rows]
         along = np.sum(site.means * total.means[rows], axis=1) - own_noise
         expected = along / (length * np.linalg.norm(total.means[rows], axis=1) + 1e-30)

@@ -50,6 +50,9 @@ class PretrainedCourse(StagedCourse):
     def teachers(self) -> list[str]:
         return [node for node in self.roster.members if self.teaches(node)]
 
+    def _trainers(self) -> list[str]:
+        return [node for node in self.teachers() if not self.roster.is_private(node)]
+
     def request(self, offers: Offers) -> RoundRequest:
         progress = self.progress
         if progress.stage == "train":
@@ -87,7 +90,7 @@ class PretrainedCourse(StagedCourse):
         is_unsettled = progress.candidate or progress.due or not (progress.adopted and progress.head)
         if is_unsettled or self.able(self._owing(offers), "statistics"):
             return None
-        if not self.teachers():  # only the desk has labels, and its statistics say all that it has to say
+        if not self._trainers():  # the statistics of the desk and of private nodes say all that they have to say
             return None if progress.stage == "rest" else Step("rest")
         if (trial := progress.tuning) and (step := self._next_block(trial, offers)):
             return step
@@ -102,7 +105,8 @@ class PretrainedCourse(StagedCourse):
         return not self._awaited_statistics()
 
     def _has_validation_data(self) -> bool:
-        return any(member.samples >= thresholds.MIN_CLASS_SAMPLES for member in self.roster.members.values())
+        holders = (node for node, it in self.roster.members.items() if it.samples >= thresholds.MIN_CLASS_SAMPLES)
+        return any(self.judges(node) or not self.roster.is_private(node) for node in holders)
 
     def _awaited_statistics(self) -> list[str]:
         """A new generation must not be judged without the sites that the adopted one has learnt from."""
@@ -110,6 +114,7 @@ class PretrainedCourse(StagedCourse):
         if not (adopted and self.progress.generation_is_new):
             return []
         earlier = [node for node in self.roster.members if holdings[node].earlier and not self.roster.is_left_out(node)]
+        earlier = [node for node in earlier if not self.roster.is_private(node)]  # their samples have paid already
         present = [node for node in earlier if holdings[node].statistics]
         covered = set().union(*(holdings[node].classes for node in present))
         served = self.roster.classes.keys() & set(adopted.weights.classes)
@@ -131,9 +136,8 @@ class PretrainedCourse(StagedCourse):
         return Step("tune", needs_statistics=True) if self._speak_for_all(self._able_to_tune(trial, offers)) else None
 
     def _speak_for_all(self, nodes: Collection[str]) -> bool:
-        teachers = self.teachers()
-        has_the_samples = self._weight(nodes) >= ENOUGH_SAMPLES * self._weight(teachers)
-        return has_the_samples and self.classes(teachers) <= self.classes(nodes)
+        has_the_samples = self._weight(nodes) >= ENOUGH_SAMPLES * self._weight(self._trainers())
+        return has_the_samples and self.classes(self.teachers()) <= self.classes(nodes)
 
     def _able_to_tune(self, trial: TuningTrial, offers: Offers) -> Offers:
         precision = self.card.precision(True in self.trial.recipe.int8)
@@ -153,7 +157,11 @@ class PretrainedCourse(StagedCourse):
         ):
             return False
         # The first nodes to wake must not spend the fleet's fine-tuning on their own sites.
-        silent = [node for node in roster.members.keys() - roster.retired if not roster.holdings[node].statistics]
+        silent = [
+            node
+            for node in roster.members.keys() - roster.retired
+            if not (roster.holdings[node].statistics or roster.is_private(node))
+        ]
         awaited = self._weight(
             [node for node in silent if roster.members[node].samples >= thresholds.MIN_UPLOAD_SAMPLES]
         )
@@ -181,6 +189,8 @@ class PretrainedCourse(StagedCourse):
 
     def _owes_statistics(self, node: str, offer: Offer) -> bool:
         features = offer.features
+        if offer.privacy and self.progress.generation_is_new:  # it can pay only once, and this backbone may not last
+            return False
         if not features or features.generation != self.progress.generation:
             return bool(features and features.releasable)
         known = (None, self.roster.holdings[node].statistics, self.roster.members[node].refused_statistics)

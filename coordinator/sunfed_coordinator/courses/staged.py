@@ -11,6 +11,7 @@ from sunfed_coordinator import selection
 from sunfed_coordinator.courses.base import Course, Offers, RoundRequest, Step
 from sunfed_coordinator.state.progress import GlobalState, Stage
 
+KEPT_CHECKS = 2  # of a private node's, for the models that the course rests on
 RECHECK_S = DAY_S  # how often a site that is left out is measured again
 
 
@@ -49,9 +50,7 @@ class StagedCourse(Course):
     def request(self, offers: Offers) -> RoundRequest:
         progress = self.progress
         if progress.candidate:
-            return self._for_step(
-                "check", {node: it for node, it in offers.items() if not self.roster.is_left_out(node)}
-            )
+            return self._for_step("check", {node: it for node, it in offers.items() if self.judges(node)})
         if progress.stage == "rest":
             unmeasured = self._unmeasured(offers)
             return RoundRequest("check", unmeasured) if unmeasured else RoundRequest(None, {})
@@ -73,6 +72,12 @@ class StagedCourse(Course):
         if progress.stage == "rest":
             return progress.begin(self.usual_stage) if self.unused(offers, self.usual_stage) else None
         return Step("rest") if self._is_over(offers) and not self._awaited_turns() else None
+
+    def judges(self, node: str) -> bool:
+        """Whether a node validates the candidate. A private one can do so only a few times, so not between steps."""
+        budget = self.roster.members[node].privacy
+        is_sparing = budget and (self.progress.steps or budget.checks_left <= KEPT_CHECKS or budget.is_lost)
+        return not (is_sparing or self.roster.is_left_out(node))
 
     def teaches(self, node: str) -> bool:
         return bool(self.holds(node)) and not self.roster.is_left_out(node)
@@ -109,7 +114,8 @@ class StagedCourse(Course):
     def absent(self, heard: Collection[str], offers: Offers) -> list[str]:
         """In a large fleet the invited speak for all who are awake."""
         away = [node for node in self.teachers() if node not in heard]
-        return away if self.is_small else [node for node in away if node not in offers or offers[node].margin_j <= 0]
+        awake = {node for node, offer in offers.items() if offer.margin_j > 0 and not offer.privacy}
+        return away if self.is_small else [node for node in away if node not in awake]
 
     def _is_over(self, offers: Offers) -> bool:
         just_checked = self.progress.steps % max(1, self.steps_between_checks) == 0

@@ -130,7 +130,9 @@ def _work_job(course: Course, work: Work, round_: int, waiting: dict[str, Pendin
     ]
     heard = {part.node for part in parts}
     others = WORK[work].others(course, heard, offers)
-    absent = (it for node, it in roster.holdings.items() if not it.statistics and node not in heard)
+    absent = (
+        it for node, it in roster.holdings.items() if not (it.statistics or node in heard or roster.is_private(node))
+    )
     is_partial = work == "statistics" and any(holding.ever_counted for holding in absent)
     seen = roster.desk.labels.least_cosines if work == "statistics" else {}
     return job(

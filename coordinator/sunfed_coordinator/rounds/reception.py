@@ -67,6 +67,8 @@ class Reception:
         if offer.samples > limit:
             problem = f"it claims {offer.samples} samples, and round.max_samples is {limit}"
             return self.reject(node, problem, offer.turn)
+        if offer.privacy and offer.privacy.is_lost and (member := self._roster.members.get(node)):
+            offer = offer.changed(classes=None, samples=member.samples)  # it has forgotten, and what it sent stands
         if offer.classes is not None and (problem := self._roster.introduce(node, offer.classes)):
             return self.reject(node, problem, offer.turn)
         self._roster.rejected.drop(node)

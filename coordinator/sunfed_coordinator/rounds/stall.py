@@ -21,6 +21,7 @@ _CAUSES = {
     codes.NO_BYTES: "no data allowance left. Raise budget.monthly_mb",
     codes.PACED: "its data allowance is kept for new data. Raise budget.monthly_mb",
     codes.FEW_SAMPLES: "too few samples to learn from without exposing them. Add labelled data",
+    codes.PRIVATE: "its privacy budget does not cover the work. It covers only statistics, under a pretrained model",
     codes.NO_DATA: "task.data cannot be read. Mount its disk",
     codes.PAUSED: "work keeps failing. The node's row in `sunfed status` says why",
     LEFT_OUT: "its data seems faulty. Check its labels and its sensor",
@@ -61,6 +62,8 @@ def _cause(course: Course, node: str, offers: Offers) -> str:
     if course.roster.refusals.reason(node, course.now_s):
         return codes.PAUSED
     features = offer.features
+    if offer.privacy:
+        return codes.PRIVATE if offer.samples or offer.privacy.is_lost or not features else codes.FEW_SAMPLES
     if features and offer.samples and not (features.releasable or features.statistics):
         return codes.FEW_SAMPLES
     keeps_missing = course.roster.members[node].misses >= FREE_TRIES

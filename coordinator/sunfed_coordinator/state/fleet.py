@@ -3,6 +3,7 @@
 from typing import ClassVar, Literal
 
 from sunfed.config.classes import ClassSettings
+from sunfed.config.privacy import PrivacyBudget
 from sunfed.protocol.jobs import Created, Evaluated
 from sunfed.protocol.messages import Invitation, Update
 from sunfed.protocol.model_card import Work
@@ -45,6 +46,7 @@ class Member(Keyed):
     refused_statistics: str | None = None  # that were malformed, and are not to be asked for again
     serves: bool = False  # it classifies, and so wants each adopted model
     is_shard: bool = False
+    privacy: PrivacyBudget | None = None  # if it adds noise. It then sends no gradients
     seat: Participation | None = None  # its latest
 
 
@@ -70,6 +72,7 @@ class SiteCounts(Keyed):
     at_s: float
     # For each class: independent samples and hits in validation, then the same in test.
     by_class: dict[str, tuple[float, float, float, float]]
+    noise: float = 0.0  # the variance that a private node has added to each count of hits
 
 
 class Pending(Keyed):

@@ -157,4 +157,5 @@ class Aggregated(Record):
     faults: dict[str, str] = {}  # by node: what is wrong with its data
     counted: dict[str, tuple[str, ...]] | None = None  # by node: its classes in a head that was solved again
     counts: dict[str, ClassCounts] = {}  # by node: how the model that is now adopted did
+    noise: dict[str, float] = {}  # by private node: the variance on each of those counts
     note: str = ""

@@ -105,6 +105,8 @@ class Roster:
         if offer.is_shard != member.is_shard or (offer.serving and not member.serves):
             self.amend(node, is_shard=offer.is_shard, serves=member.serves or bool(offer.serving))
             self.has_shards = offer.is_shard or (self.has_shards and any(it.is_shard for it in self.members.values()))
+        if offer.privacy != member.privacy:
+            self.amend(node, privacy=offer.privacy)
         sizes = {"samples": offer.samples, "independent": offer.independent, "near_copies": offer.near_copies}
         if any(getattr(member, name) != size for name, size in sizes.items()) or offer.margin_j > member.initial_j:
             grown_samples = member.grown_samples or offer.samples
@@ -146,6 +148,9 @@ class Roster:
                 "so they count for few. Check what triggers its camera"
             )
         return ""
+
+    def is_private(self, node: str) -> bool:
+        return node in self.members and self.members[node].privacy is not None
 
     def is_left_out(self, node: str) -> bool:
         """Whether a node's data is taken to be wrong."""

@@ -44,11 +44,16 @@ class _Class:
     measured: list[tuple[float, float, float]] = field(default_factory=list)  # weight, independent samples, hits
     earlier: list[tuple[float, float]] = field(default_factory=list)  # weight, and the recall of an earlier model
     unknown: float = 0.0
+    noise: float = 0.0  # private nodes' variance on their recalls, each times its weight squared
 
     @property
     def measured_share(self) -> float:
         weight = sum(weight for weight, _, _ in self.measured)
         return weight and weight / (weight + sum(weight for weight, _ in self.earlier) + self.unknown)
+
+    @property
+    def recall_noise(self) -> float:
+        return self.noise and self.noise / sum(weight for weight, _, _ in self.measured) ** 2
 
     def recall(self) -> tuple[float, float]:
         """On the measured sites, with the number of independent samples that this is worth."""
@@ -157,6 +162,7 @@ def _classes(roster: Roster, sites: list[str], model: ModelRecord, split: int, s
                     found[name].unknown += weight / len(held)
             elif current:
                 found[name].measured.append((weight * counts[name][0] / total, counts[name][0], counts[name][1]))
+                found[name].noise += row.noise * (weight / total) ** 2 if row else 0.0
             else:
                 found[name].earlier.append((weight * counts[name][0] / total, counts[name][1] / counts[name][0]))
     return found
@@ -172,6 +178,8 @@ def _estimate(classes: Iterable[_Class | None]) -> Estimate:
     if share:
         mean = sum(share * recall for share, recall, _ in measured) / share
         low, high = wilson(mean, share**2 / sum(share**2 / samples for share, _, samples in measured))
+        if noise := Z * math.sqrt(sum(it.measured_share**2 * it.recall_noise for it in learnt)) / share:
+            low, high = max(0.0, mean - math.hypot(mean - low, noise)), min(1.0, mean + math.hypot(high - mean, noise))
     value, guessed = share * mean, 0.0
     for it in learnt:
         rest, weight = 1 - it.measured_share, sum(weight for weight, _ in it.earlier) + it.unknown

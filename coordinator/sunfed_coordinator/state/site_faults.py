@@ -18,7 +18,7 @@ Z = 1.3  # one-sided, 90%
 
 def contradicting(roster: Roster, model: str, least_steps: int) -> dict[str, str]:
     """Return a verdict for each site that can be judged: why it is faulty, or nothing."""
-    rows = {node: row.by_class for node, row in roster.counts.items() if row.model == model}
+    rows = {node: row.by_class for node, row in roster.counts.items() if row.model == model and not row.noise}
     totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
     trusted = {node for node in rows if not roster.is_left_out(node)}
     for node in trusted:

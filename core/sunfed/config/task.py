@@ -100,3 +100,5 @@ class WorkerConfig(Record):
     compute: ComputeSettings = ComputeSettings()
     seed: int = 0
     folder: str  # for the worker's own files
+    key_file: str | None = None  # the node's, to which its privacy ledger belongs
+    emulated: bool = False  # noise for privacy comes from the seed, and so protects nothing

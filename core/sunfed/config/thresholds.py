@@ -4,10 +4,11 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 
-# Statistics over a handful of samples expose them, so two uploads differ in none or in at least this many.
+# Statistics over a handful of samples expose them, so by default two uploads differ in none or in at least this many.
 MIN_UPLOAD_SAMPLES = 64
 MIN_CLASS_SAMPLES = 16
 
+DIRECTION_SAMPLES = 32  # behind each direction in a node's statistics
 GROUP_SAMPLES = 12  # the most that a burst, or a set of near-copies, counts for in the fleet's statistics
 
 HEAD_WIDTH = 256
@@ -19,7 +20,11 @@ TUNING_BATCH, TUNING_SAMPLES = 32, 160
 
 def sketch_rank(samples: int, width: int) -> int:
     """The directions in a node's statistics. Each must rest on many samples, or it would point at one of them."""
-    return min(samples // MIN_CLASS_SAMPLES, max(64, width // 8), width)
+    return min(samples // DIRECTION_SAMPLES, most_directions(width))
+
+
+def most_directions(width: int) -> int:
+    return min(max(64, width // 8), width)
 
 
 def lookalikes(classes: Iterable[str]) -> list[str]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sunfed.config.thresholds import MIN_CLASS_SAMPLES, MIN_UPLOAD_SAMPLES
+from sunfed.config.privacy import PrivacySettings
 from sunfed.data.dataset import key_of, ranks_in_class
 from sunfed.data.sample_index import Samples
 from sunfed.tensors.codec import CLASSES, Tensors, pack_names, unpack_names
@@ -64,6 +64,7 @@ class Change(NamedTuple):
     unseen: int  # forward passes needed
     size: int
     held_back: tuple[str, ...]
+    lacking: tuple[int, ...]  # the further samples that each of those needs
     after: DisclosureLog
 
 
@@ -73,6 +74,7 @@ def next_change(
     classes: tuple[str, ...],
     is_cached: Callable[[np.ndarray], np.ndarray],
     max_unseen: float,
+    least: PrivacySettings,
 ) -> Change:
     """Plan within `max_unseen` forward passes. As many as the plan without a limit needs give that very plan."""
     names, position = _merged(releases.classes, classes)
@@ -94,18 +96,18 @@ def next_change(
         ever_removed = (releases.removed < NEVER).any() or (now & ~target).any()
         numbers = range(releases.uploads + 1) if ever_removed else [releases.uploads]
         while True:
-            target = _thinned(target, now, table.labels, lambda: map(upload, numbers))
-            permitted = _permitted(target, now, table.labels, lambda: map(upload, numbers))
+            target = _thinned(target, now, table.labels, lambda: map(upload, numbers), least)
+            permitted = _permitted(target, now, table.labels, lambda: map(upload, numbers), least)
             # A relabelled sample joins its new class only when it can leave its old one.
             if not (doubled := permitted & ~now & np.isin(table.keys, table.keys[permitted & now])).any():
                 return permitted
             target = target & ~doubled
 
     def planned(affordable: np.ndarray, passes: float) -> tuple[np.ndarray, bool]:
-        target = settled(_large_enough(affordable, table.labels))
+        target = settled(_large_enough(affordable, table.labels, least))
         afresh = bool((now & ~target & ~cached).any())
         if afresh and ((target & ~cached & ~want).any() or (target & ~cached).sum() > passes):
-            return settled(_large_enough(affordable | (now & ~cached), table.labels)), False
+            return settled(_large_enough(affordable | (now & ~cached), table.labels, least)), False
         return target, afresh
 
     now = upload(releases.uploads)
@@ -113,7 +115,7 @@ def next_change(
     if (target & ~cached & (afresh | ~now)).sum() > max_unseen:
         # A short budget goes only to samples that a full one would release. Classes take turns, in releasable blocks.
         needed = np.flatnonzero(target & ~now & ~cached)
-        turns = np.lexsort((table.labels[needed], ranks_in_class(table.labels[needed]) // MIN_CLASS_SAMPLES))
+        turns = np.lexsort((table.labels[needed], ranks_in_class(table.labels[needed]) // least.class_samples))
         affordable = want & (now | cached)
         affordable[needed[turns][: int(max_unseen)]] = True
         target, afresh = planned(affordable, max_unseen)
@@ -121,28 +123,42 @@ def next_change(
     removed = np.where(remove[entries], np.minimum(releases.removed, number), releases.removed)
     after = releases._replace(classes=names, removed=removed).entered(table.keys[add], table.labels[add], number)
     size = int((add | remove).sum())
-    held_back = tuple(names[label] for label in np.unique(table.labels[want != target]))
+    labels, waiting = np.unique(table.labels[want != target], return_counts=True)
+    held_back, lacking = tuple(names[label] for label in labels), _lacking(waiting, size, least)
     if afresh:
         add, remove = target, np.zeros_like(target)
-    return Change(table.where(add), table.where(remove), afresh, int((add & ~cached).sum()), size, held_back, after)
+    return Change(
+        table.where(add), table.where(remove), afresh, int((add & ~cached).sum()), size, held_back, lacking, after
+    )
 
 
-def _large_enough(target: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def _lacking(waiting: np.ndarray, going: int, least: PrivacySettings) -> tuple[int, ...]:
+    """A class needs enough changes of its own, and with the others' that are ready they must fill an upload."""
+    ready = np.where(waiting >= least.class_samples, waiting, 0)
+    needed = np.maximum(least.class_samples, least.upload_samples - going - (ready.sum() - ready))
+    return tuple((needed - waiting).clip(min=1).tolist())
+
+
+def _large_enough(target: np.ndarray, labels: np.ndarray, least: PrivacySettings) -> np.ndarray:
     """A class or a node that deletions leave too small goes out whole."""
-    target = target & (np.bincount(labels, target)[labels] >= MIN_CLASS_SAMPLES)
-    return target & (target.sum() >= MIN_UPLOAD_SAMPLES)
+    target = target & (np.bincount(labels, target)[labels] >= least.class_samples)
+    return target & (target.sum() >= least.upload_samples)
 
 
 def _thinned(
-    target: np.ndarray, now: np.ndarray, labels: np.ndarray, earlier: Callable[[], Iterator[np.ndarray]]
+    target: np.ndarray,
+    now: np.ndarray,
+    labels: np.ndarray,
+    earlier: Callable[[], Iterator[np.ndarray]],
+    least: PrivacySettings,
 ) -> np.ndarray:
     """Put off a few of the samples to be added, so that nearness to an earlier upload need not hold back the rest."""
     while True:
         size = target.sum()
         for covered in earlier():
             differing = np.bincount(labels, target != covered).astype(np.int64)
-            lacking = np.where(differing > 0, MIN_CLASS_SAMPLES - differing, 0)
-            near = lacking > 0 if (lacking > 0).any() else (differing > 0) & (differing.sum() < MIN_UPLOAD_SAMPLES)
+            lacking = np.where(differing > 0, least.class_samples - differing, 0)
+            near = lacking > 0 if (lacking > 0).any() else (differing > 0) & (differing.sum() < least.upload_samples)
             if not near.any():
                 continue
             new = target & ~now
@@ -150,7 +166,7 @@ def _thinned(
             if not (put_off := new & ~covered & near[labels]).any():
                 if not (lacking > 0).any():
                     fullest = np.bincount(labels, new).argmax()
-                    lacking[fullest] = max(MIN_CLASS_SAMPLES, MIN_UPLOAD_SAMPLES - differing.sum())
+                    lacking[fullest] = max(least.class_samples, least.upload_samples - differing.sum())
                 put_off[new] = ranks_in_class(labels[new]) < lacking[labels[new]]
             target = target & ~put_off
         if target.sum() == size:
@@ -158,13 +174,17 @@ def _thinned(
 
 
 def _permitted(
-    target: np.ndarray, now: np.ndarray, labels: np.ndarray, earlier: Callable[[], Iterator[np.ndarray]]
+    target: np.ndarray,
+    now: np.ndarray,
+    labels: np.ndarray,
+    earlier: Callable[[], Iterator[np.ndarray]],
+    least: PrivacySettings,
 ) -> np.ndarray:
     """Leave as it is now each class that would come too near an earlier upload, or everything if the whole would."""
     for covered in earlier():
         differing = np.bincount(labels, target != covered)
-        target = np.where(((differing > 0) & (differing < MIN_CLASS_SAMPLES))[labels], now, target)
-    return now if any(0 < (target != covered).sum() < MIN_UPLOAD_SAMPLES for covered in earlier()) else target
+        target = np.where(((differing > 0) & (differing < least.class_samples))[labels], now, target)
+    return now if any(0 < (target != covered).sum() < least.upload_samples for covered in earlier()) else target
 
 
 def _merged(known: tuple[str, ...], classes: tuple[str, ...]) -> tuple[tuple[str, ...], np.ndarray]:

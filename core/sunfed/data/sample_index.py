@@ -70,8 +70,10 @@ class SampleIndex(NamedTuple):
             logger.warning("Skipping %s and %s: they are one sample under two classes. Delete the wrong one", *names)
         return found.where(np.setdiff1d(first, first[alike[disputed]]))
 
-    def extended(self, data: Dataset, rows: np.ndarray, shares: Sequence[float]) -> "SampleIndex":
-        """Enter the new ones of `rows`, holding out `shares` of each class for validation and for test."""
+    def extended(
+        self, data: Dataset, rows: np.ndarray, shares: Sequence[float], least: int = MIN_CLASS_SAMPLES
+    ) -> "SampleIndex":
+        """Enter the new ones of `rows`, holding out `shares` of each class, if `least` are left for training."""
         stamps = data.stamps(rows)
         entries = find(self.stamps, stamps)
         new = entries < 0
@@ -90,7 +92,7 @@ class SampleIndex(NamedTuple):
         fresh, groups = np.sort(first[keys[first] != UNREADABLE]), np.zeros(len(rows), np.int32)
         labels = data.labels[rows[fresh]]
         groups[fresh] = bursts.groups(signatures[fresh], times_s[fresh], labels, data.series(rows[fresh]))
-        splits[fresh] = _assigned(splits[fresh], keys[fresh], groups[fresh], labels, shares)
+        splits[fresh] = _assigned(splits[fresh], keys[fresh], groups[fresh], labels, shares, least)
         # A deleted sample stays entered, so that it has the same split if it comes back.
         absent = ~np.isin(self.keys, keys) & (self.keys != UNREADABLE)
         kept = kept._replace(groups=np.full_like(self.groups, UNGROUPED))
@@ -129,7 +131,7 @@ def _interleaved(is_new: np.ndarray, new: np.ndarray, old: np.ndarray) -> np.nda
 
 
 def _assigned(
-    splits: np.ndarray, keys: np.ndarray, groups: np.ndarray, labels: np.ndarray, shares: Sequence[float]
+    splits: np.ndarray, keys: np.ndarray, groups: np.ndarray, labels: np.ndarray, shares: Sequence[float], least: int
 ) -> np.ndarray:
     """Fill in the splits that are -1, a whole group at a time. A group is named by its first member."""
     by_group = np.full(len(groups), -1, np.int8)
@@ -143,11 +145,13 @@ def _assigned(
             waiting = waiting[np.argsort(keys[waiting])]
             # A group far larger than the class's others would fill a split by itself.
             largest = max(2 * float(np.median(sizes[groups[members]])), shares[0] * len(members) / 4)
-            by_group[waiting] = _class_splits(sizes[waiting].tolist(), splits[members], shares, largest)
+            by_group[waiting] = _class_splits(sizes[waiting].tolist(), splits[members], shares, largest, least)
     return np.where(splits >= 0, splits, by_group[groups])
 
 
-def _class_splits(sizes: list[int], splits: np.ndarray, shares: Sequence[float], largest: float) -> list[int]:
+def _class_splits(
+    sizes: list[int], splits: np.ndarray, shares: Sequence[float], largest: float, least: int
+) -> list[int]:
     """Choose a split for each new group of a class whose samples have `splits` so far."""
     chosen = [TRAIN] * len(sizes)
     for split, share in enumerate(shares, VALIDATION):
@@ -167,7 +171,7 @@ def _class_splits(sizes: list[int], splits: np.ndarray, shares: Sequence[float],
         chosen[by_size[(len(by_size) - 1) // 2]] = VALIDATION
     # A class that is left too small to be taught would have nothing to validate.
     lacking = (
-        MIN_CLASS_SAMPLES
+        least
         - int((splits == TRAIN).sum())
         - sum(size for size, split in zip(sizes, chosen, strict=True) if split == TRAIN)
     )

@@ -8,4 +8,5 @@ PAUSED = "paused"  # work has failed, or been refused, several times in a row
 NO_ENERGY = "no-energy"
 NO_BYTES = "no-bytes"  # the data allowance does not cover the work
 PACED = "paced"  # the allowance would cover it, but that is kept for later weeks and new data
+PRIVATE = "private"  # its privacy budget does not cover the work
 FEW_SAMPLES = "few-samples"  # too few to learn from without exposing them

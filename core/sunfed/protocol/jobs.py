@@ -8,6 +8,8 @@ from pydantic import Field
 from sunfed import extras
 from sunfed.config.classes import ClassSettings
 from sunfed.config.methods import Recipe
+from sunfed.config.privacy import PrivacyBudget, PrivacySettings
+from sunfed.config.thresholds import MIN_CLASS_SAMPLES
 from sunfed.errors import DataUnavailable, InputError, MissingBlob, PeerError
 from sunfed.protocol import codes
 from sunfed.protocol.model_card import ModelCard, Slot, TrainConfig, Tuning, Work
@@ -44,6 +46,7 @@ class GenerationUploads(Record):
     releases: Digest
     statistics: Blob | None  # as they are sent
     sums: Digest | None = None  # the exact sums behind them. Release 0.2.0 had none, and sent those as `statistics`
+    samples: Count = 0  # that they cover
 
 
 class DataSummary(Record):
@@ -64,9 +67,16 @@ class DataSummary(Record):
     unseen: Count = 0  # forward passes that those need
     unseen_held_out: Count = 0
     held_back: Classes = ()
+    lacking: tuple[Count, ...] = ()  # the further samples that each of those needs
+    privacy: PrivacyBudget | None = None  # if it has one, the figures above are noisy
+    privacy_ledger: Digest | None = None  # an emulated node's
+
+    def figures(self) -> "DataSummary":
+        """All that an offer may depend on. The digests change with each file, which a private node must not show."""
+        return self.changed(ledger=None, privacy_ledger=None)
 
     def blobs(self) -> set[str]:
-        digests = {self.ledger}
+        digests = {self.ledger, self.privacy_ledger}
         for uploads in self.books:
             digests |= {uploads.sums, uploads.releases, uploads.statistics.digest if uploads.statistics else None}
         return {digest for digest in digests if digest}
@@ -80,6 +90,7 @@ class ScanData(Record):
     held_out: tuple[Share, ...] = ()  # the shares for validation and for test
     features: Count | None = None  # their number, if the model has generations
     classes: ClassSettings = ClassSettings()
+    privacy: PrivacySettings = PrivacySettings()
 
 
 class Create(Record):
@@ -128,6 +139,7 @@ class WorkJob(Record):
     residual: Digest | None = None  # what compression left out of this node's earlier updates of this kind
     ranges: bool = False  # also measure the model's activations, for an INT8 export
     classes: ClassSettings = ClassSettings()
+    privacy: PrivacySettings = PrivacySettings()
 
 
 class Train(Record):
@@ -142,6 +154,7 @@ class Train(Record):
     residual: Digest | None  # what rounding left out of this node's earlier updates
     stock: DataSummary = DataSummary()
     share: float = 1.0  # of a pretrained backbone's weights that train, from the input on
+    least_samples: Count = MIN_CLASS_SAMPLES  # behind an update that may leave the node
     local_steps: bool = True
 
 

@@ -7,6 +7,7 @@ from pydantic import Field, ValidationError
 
 from sunfed.config.classes import ClassSettings
 from sunfed.config.methods import Epochs, Recipe
+from sunfed.config.privacy import PrivacyBudget
 from sunfed.config.review import Reason
 from sunfed.errors import PeerError
 from sunfed.protocol.model_card import ModelCard, Route, Slot, TrainConfig, Tuning, Work
@@ -128,6 +129,7 @@ class Offer(Message):
     classes: Classes | None = None  # sent until the coordinator has heard them
     # The kinds of work that it knows. A later release lists more.
     works: Annotated[tuple[Work, ...], Field(max_length=32)] = ("statistics", "check", "head", "train")
+    privacy: PrivacyBudget | None = None  # if it adds noise, which its figures here have too
     expires_in_s: Seconds
     next_in_s: Seconds  # until the offer after this one
 
@@ -247,6 +249,8 @@ class Status(Record):
     next_in_s: Seconds  # until the next report
     code: Label = ""  # of the reason
     station: StationStatus | None = None  # None if it classifies nothing
+    lacking: Annotated[tuple[Count, ...], Field(max_length=MAX_HELD_BACK)] = ()  # samples, for each that is held back
+    privacy: PrivacyBudget | None = None
 
 
 class Report(Message):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from sunfed.errors import PeerError
+from sunfed.privacy.redaction import without_paths
 from sunfed.protocol import messages
 from sunfed.protocol.events import (
     Action,
@@ -127,6 +128,8 @@ class Host:
             self.handle(Damaged(self.name, want.digest), now_s)
 
     def _send(self, peer: str, message: Message, now_s: float) -> None:
+        if peer == COORDINATOR:
+            message = without_paths(message)
         if self.may_send(payload := messages.encode(message), now_s):
             self._ports.send(peer, message, payload)
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from sunfed import formatting
 from sunfed.clock import CLOCK, Clock, Mark
+from sunfed.config.privacy import PrivacyBudget
 from sunfed.formatting import some
 from sunfed.protocol import codes
 from sunfed.protocol.history import Turn
@@ -130,6 +131,8 @@ class NodeView:
     used_bytes: int | None = None
     monthly_bytes: float | None = None
     held_back: tuple[str, ...] = ()
+    lacking: tuple[int, ...] = ()  # the further samples that each of those needs
+    privacy: PrivacyBudget | None = None
     reason: str = ""  # why it cannot work now
     code: str = ""  # of that reason
     last_turn: str = ""
@@ -147,6 +150,7 @@ class NodeView:
         view.note_battery(status.stored_j, status.capacity_j, status.reserve_j, status.load_w)
         view.used_bytes, view.monthly_bytes = status.used_bytes, status.monthly_bytes
         view.held_back, view.reason, view.code = status.held_back, status.reason, status.code
+        view.lacking, view.privacy = status.lacking, status.privacy
         view.station = StationView.of(status.station, ago_s) if status.station else None
         return view
 
@@ -177,6 +181,7 @@ class NodeView:
             f"battery under {LOW_SHARE:.0%}": self.share is not None and self.share < LOW_SHARE,
             "data allowance used up": bool(self.monthly_bytes and (self.used_bytes or 0) >= self.monthly_bytes),
             "data folder unreadable": self.code == codes.NO_DATA,
+            "privacy ledger lost": bool(self.privacy and self.privacy.is_lost),
             "work keeps failing": self.code == codes.PAUSED,
         }
 
@@ -197,9 +202,15 @@ class NodeView:
             if self.used_bytes is not None and self.monthly_bytes
             else "",
             "Validation": "left out" if self.left_out else self.accuracy,
+            "Privacy": str(self.privacy or ""),
             "Release": self.release or "",
             "Latest": self._latest(),
         }
+
+    def held_back_words(self) -> str:
+        """An older node gives no numbers."""
+        needs = [f" needs {count} more" for count in self.lacking] + [""] * len(self.held_back)
+        return ", ".join(map(str.__add__, self.held_back, needs))
 
     def _latest(self) -> str:
         if self.fault and self.state not in ("refused", "outdated"):
@@ -240,8 +251,11 @@ class Overview:
         heard = [node for node in self.nodes if node.state in ("awake", "asleep")]
         if short := [node.name for node in heard if node.lasts_s is not None and node.lasts_s < NIGHT_S]:
             self.notes.append(f"Would not stay awake through {formatting.span(NIGHT_S)} of dark: {some(short)}")
-        if holding := [f"{node.name} ({', '.join(node.held_back)})" for node in heard if node.held_back]:
+        if holding := [f"{node.name} ({node.held_back_words()})" for node in heard if node.held_back]:
             self.notes.append(f"Classes held back until they have more new samples: {some(holding)}")
+        uncounted = ((it.name, it.privacy) for it in heard if it.privacy and not it.privacy.is_lost)
+        if few := [f"{name} (about {it.batch_samples})" for name, it in uncounted if it.is_unused]:
+            self.notes.append(f"Too few samples yet for their privacy budget to be spent: {some(few)}")
 
     def note_sealing(self, store: Store) -> None:
         sealing, now_s = Sealing.of(store), self.timeline.now_s
@@ -251,7 +265,9 @@ class Overview:
     def as_data(self) -> dict[str, Any]:
         head = {"version": VERSION, "role": self.role, "time": self.timeline.stamp(self.timeline.now_s)}
         nodes = [
-            vars(node) | {"station": node.station and asdict(node.station), "troubles": node.troubles()}
+            vars(node)
+            | {"station": node.station and asdict(node.station), "troubles": node.troubles()}
+            | {"privacy": node.privacy and node.privacy.model_dump()}
             for node in self.nodes
         ]
         tail = {"problems": self.problems, "notes": self.notes, "nodes": nodes}

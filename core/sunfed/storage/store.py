@@ -125,6 +125,15 @@ class Store:
                 self._db.execute(f"DELETE {own} AND at_s < ?3", (kind.KEY, owner, before_s))
                 self._db.execute(f"DELETE {old} AND rowid NOT IN ({hourly})", (kind.KEY, owner, whole - 1))
 
+    def keep_newest(self, kind: type[Keyed], most: int) -> None:
+        """Delete the other rows of this kind."""
+        own = "FROM history WHERE kind = ?1"
+        with self._db:
+            self._db.execute(
+                f"DELETE {own} AND rowid <= (SELECT rowid {own} ORDER BY rowid DESC LIMIT 1 OFFSET ?2)",
+                (kind.KEY, most),
+            )
+
     @property
     def dirty(self) -> bool:
         return bool(self._state or self._history or self._replacing)

@@ -33,6 +33,12 @@ class Moments:
         return cls(tuple(names[label] for label in present), counts, members @ features, products)
 
     @classmethod
+    def about_means(
+        cls, classes: tuple[str, ...], counts: np.ndarray, sums: np.ndarray, scatter: np.ndarray
+    ) -> "Moments":
+        return cls(classes, counts, sums, (scatter + (sums.T / counts) @ sums)[_lower(len(scatter))])
+
+    @classmethod
     def unpack(cls, arrays: Tensors, width: int) -> "Moments":
         if arrays.keys() != {CLASSES, "counts", "sums", "products"}:
             raise PeerError("it holds no statistics")

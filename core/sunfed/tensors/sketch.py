@@ -24,6 +24,7 @@ class Sketch:
     means: np.ndarray
     directions: np.ndarray  # rows, so that the covariance is near directionsᵀ·directions + diag(rest)
     rest: np.ndarray
+    noise: np.ndarray | None = None  # a private node's: for each class, the variance of each value of its mean
 
     @classmethod
     def of(cls, moments: Moments, groups: np.ndarray | None = None, rank: int | None = None) -> "Sketch":
@@ -53,7 +54,8 @@ class Sketch:
         classes, rank = tuple(unpack_names(arrays[CLASSES])), arrays["directions"].size // width
         rows = len(classes)
         shapes = {"counts": (rows,), "groups": (rows,), "means": (rows, width), "directions": (rank, width)}
-        for name, shape in (shapes | {"deviation": (width,), "rest": (width,)}).items():
+        shapes |= {"deviation": (width,), "rest": (width,)} | ({"noise": (rows,)} if "noise" in arrays else {})
+        for name, shape in shapes.items():
             if arrays[name].shape != shape or rank > width:
                 raise PeerError(f"its {name} have the shape {arrays[name].shape}, for {rows} classes of {width}")
             if not np.isfinite(arrays[name]).all():
@@ -61,10 +63,11 @@ class Sketch:
         counts, groups = arrays["counts"], arrays["groups"]
         if counts.dtype != np.int64 or (groups < 1).any() or (groups > counts).any():
             raise PeerError("its statistics count samples that cannot be")
-        if (arrays["rest"] < 0).any():
+        noise = arrays["noise"].astype(np.float64) if "noise" in arrays else None
+        if (arrays["rest"] < 0).any() or (noise is not None and (noise < 0).any()):
             raise PeerError("no data could give its statistics: they imply a negative variance")
         directions = arrays["directions"].astype(np.float32) * arrays["deviation"]
-        return cls(classes, counts, groups, arrays["means"].astype(np.float64), directions, arrays["rest"])
+        return cls(classes, counts, groups, arrays["means"].astype(np.float64), directions, arrays["rest"], noise)
 
     def pack(self) -> Tensors:
         """Directions travel as float16, in units of each feature's deviation, which keeps them in its range."""
@@ -77,7 +80,7 @@ class Sketch:
             "directions": (self.directions / deviation).astype(np.float16),
             "deviation": deviation,
             "rest": self.rest.astype(np.float32),
-        }
+        } | ({} if self.noise is None else {"noise": self.noise.astype(np.float32)})
 
     def renamed(self, settings: ClassSettings) -> "Sketch":
         """How the parts of a merged class differ joins the scatter within it."""
@@ -89,15 +92,30 @@ class Sketch:
         means = (members * self.counts) @ self.means / counts[:, None]
         gaps = (self.means - members.T @ means) * np.sqrt(self.counts / max(counts.sum(), 1))[:, None]
         directions = np.concatenate([self.directions, gaps[merged]], dtype=np.float32)
-        return Sketch(classes, counts, members @ self.groups, means, directions, self.rest)
+        noise = None if self.noise is None else (members * self.counts**2) @ self.noise / counts**2
+        return Sketch(classes, counts, members @ self.groups, means, directions, self.rest, noise)
 
     def variance(self) -> np.ndarray:
         """Of each feature, within a class."""
         return np.square(self.directions, dtype=np.float64).sum(axis=0) + self.rest
 
-    def weights(self) -> np.ndarray:
+    def rest_share(self) -> float:
+        """Of that variance, what lies outside the directions."""
+        return float(self.rest.sum()) / max(float(self.variance().sum()), 1e-300)
+
+    def samples(self) -> np.ndarray:
         """The samples that each class counts for. Many copies of a few pictures count for little more than the few."""
         return np.minimum(self.counts, thresholds.GROUP_SAMPLES * self.groups).astype(np.float64)
+
+    def weights(self) -> np.ndarray:
+        return self.less_noise(self.samples())
+
+    def less_noise(self, samples: np.ndarray) -> np.ndarray:
+        """For each class, the samples whose plain mean would be as far off as the noisy mean of these."""
+        if self.noise is None:
+            return samples.astype(np.float64)
+        worth = samples / (1 + samples * self.noise / max(float(self.variance().mean()), 1e-30))
+        return worth.clip(min=1e-6)
 
     def draw(self, rows: np.ndarray, random: np.random.Generator, spread: float = 1.0) -> np.ndarray:
         """Return a stand-in feature vector for each of these positions in `classes`."""

@@ -33,6 +33,7 @@ from sunfed_emulator.fleet.own_data import has_own_labels, runner_for
 from sunfed_emulator.fleet.snapshot import Snapshot
 from sunfed_emulator.fleet.storage import BufferedBlobs
 from sunfed_emulator.fleet.transport import Transport
+from sunfed_emulator.hardware.settings import per_node
 from sunfed_emulator.run_folder import BLOBS, EMULATOR
 from sunfed_emulator.scenario import Scenario
 
@@ -50,6 +51,8 @@ class Fleet:
     ) -> None:
         self.scenario, self.devices, self._transport = scenario, devices, transport
         self.clock, self.store, self._blobs = VirtualClock(), Store(folder), BufferedBlobs(folder / BLOBS)
+        private = per_node(scenario.fleet.private, len(devices), "fleet.private")
+        self._is_private = {device.name: is_private for device, is_private in zip(devices, private, strict=True)}
         self.latest: Round | None = None
         self._round_closed = False
         self._began_cpu_s = time.process_time()
@@ -58,7 +61,7 @@ class Fleet:
             last.restore(devices)
             self.clock.now_s, self._began_cpu_s = last.now_s, self._began_cpu_s - last.cpu_s
         worker_config = WorkerConfig(
-            task=scenario.task, compute=scenario.compute, seed=scenario.seed, folder=str(cache)
+            task=scenario.task, compute=scenario.compute, seed=scenario.seed, folder=str(cache), emulated=True
         )
         runner = JobRunner(worker_config, self._blobs, compress=not scenario.city)
         worker = EmulatedWorker(runner, self.clock, CITY_TOGETHER_S if scenario.city else 0.0)
@@ -110,7 +113,16 @@ class Fleet:
     def _setup(self, device: Device) -> NodeSetup:
         scenario, labelled = self.scenario, self.scenario.fleet.labelled
         serves = scenario.serving or not labelled
-        return NodeSetup(device.name, scenario.budget, device.profile, device.wire.radio, serves, has_labels=labelled)
+        privacy = scenario.privacy if self._is_private[device.name] else scenario.privacy.changed(epsilon=None)
+        return NodeSetup(
+            device.name,
+            scenario.budget,
+            device.profile,
+            device.wire.radio,
+            serves,
+            has_labels=labelled,
+            privacy=privacy,
+        )
 
     def _labelled_nodes(self) -> dict[str, EmulatedNode]:
         task, folders = self.scenario.task, self.scenario.fleet.data

@@ -32,6 +32,9 @@ class FleetSettings(Record):
     data: tuple[Location, ...] | None = Field(
         None, description="A list of each node's own data folder; `task.data` is then the coordinator's alone"
     )
+    private: PerNode[bool] = Field(
+        True, description="Whether `privacy.epsilon`, if it is set, holds for a node; or a list"
+    )
     labelled: bool = Field(True, description="False deals the nodes' pictures as camera frames, with no labels")
     frame_days: Positive | None = Field(
         None, description="Those frames arrive over this many days; unset, the whole run"

@@ -30,12 +30,12 @@ def solved(*uploads):
 @pytest.mark.parametrize("nodes", [1, 2, 5])
 def test_the_head_equals_a_fit_on_pooled_data_whatever_the_split(nodes):
     """Each node has the samples for as many directions as there are features, so its statistics lose nothing."""
-    features, labels = draw([700, 700, 700])
-    uploads = [sent(features[rows], labels[rows]) for rows in np.array_split(np.arange(2100)[::-1], nodes)]
+    features, labels = draw([1400, 1400, 1400])
+    uploads = [sent(features[rows], labels[rows]) for rows in np.array_split(np.arange(4200)[::-1], nodes)]
 
     standard = (features - features.mean(axis=0)) / np.sqrt(features.var(axis=0) + 0.01 * features.var(axis=0).mean())
     centres = np.array([standard[labels == label].mean(axis=0) for label in range(3)])
-    covariance = np.cov((standard - centres[labels]).T, bias=True) + 0.5 * 24 / 2100 * np.eye(24)
+    covariance = np.cov((standard - centres[labels]).T, bias=True) + 0.5 * 24 / 4200 * np.eye(24)
     assert solved(*uploads)[head.WEIGHT] == pytest.approx(0.15 * np.linalg.solve(covariance, centres.T).T, abs=1e-3)
 
 

@@ -18,7 +18,7 @@ def check(tmp_path):
     """Validates on 100 samples of each class, of which the adopted model gets 70 right."""
     blobs, trial = Blobs(tmp_path), Trial.model_validate({})
 
-    def run(hits, squares, classes="abc", candidate_classes="abc"):
+    def run(hits, squares, classes="abc", candidate_classes="abc", noise=None):
         (card, old), (_, new) = (
             mlp.create("digits", Architecture("mlp", '{"widths": [2, 2]}'), names, trial.recipe, seed)
             for seed, names in enumerate(["abc", candidate_classes])
@@ -30,6 +30,7 @@ def check(tmp_path):
         counts = np.array([[[100, 0], [hits, 0], [70, 0]]] * len(classes))
         report = {CLASSES: pack_names(classes), "counts": counts}
         report |= {} if squares is None else {"squares": np.full(len(classes), squares, np.float32)}
+        report |= {} if noise is None else {"noise": np.asarray(noise, np.float32)}
         parts = (ClientUpdate(node="n", blob=write(blobs, report)),)
         job = Aggregate(
             step="check", progress=progress, card=card, trial=trial, round=2, parts=parts, classes=tuple("abc")
@@ -57,3 +58,15 @@ def test_a_loss_of_two_points_is_forgiven_only_if_it_may_be_chance(check, square
 def test_a_candidate_that_lacks_a_class_is_not_adopted_whatever_its_score(check):
     adopted, result = check(99, 29, "ab", candidate_classes="ab")
     assert not adopted and result.note.endswith("it lacks c")
+
+
+def test_declared_noise_counts_as_chance(check):
+    """A variance of 10 on each class's difference takes the standard error from 1.0 points to 2.1."""
+    adopted, result = check(67, 3, noise=10)
+    assert not adopted and "-3.0 ± 2.1 points" in result.note and result.noise == {"n": 10}
+    assert check(68, 2, noise=11)[0]
+
+
+@pytest.mark.parametrize("noise", [-1, np.nan, np.inf, [1, 1]])
+def test_noise_that_cannot_be_is_refused(check, noise):
+    assert check(70, 0, noise=noise)[1].refused == {"n": "it declares noise that cannot be"}

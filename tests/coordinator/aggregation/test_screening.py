@@ -76,3 +76,26 @@ def test_two_nodes_cannot_outvote_each_other_but_a_dead_sensor_shows_alone():
 def test_empty_statistics_have_no_vote():
     empty = Site.of(Sketch.of(Moments.empty(WIDTH)))
     assert screen({"x": empty}) == screen(fleet(2) | {"x": empty}) == screen({}) == ({}, {})
+
+
+def noisy(seed, variance, **fault):
+    plain, random = site(seed, **fault), np.random.default_rng(seed)
+    counts, noise = plain.groups.astype(np.int64), np.full(len(plain.classes), variance)
+    means = plain.means + random.normal(0, np.sqrt(variance), plain.means.shape)
+    return Site.of(Sketch(plain.classes, counts, counts, means, np.zeros((0, WIDTH)), plain.variance, noise))
+
+
+@pytest.mark.parametrize("variance", [0.05, 1, 100])
+def test_declared_noise_gets_no_node_left_out_or_named(variance):
+    assert screen(fleet(2) | {f"p{seed}": noisy(seed, variance) for seed in range(5, 9)}) == ({}, {})
+
+
+def test_wrong_labels_show_through_a_little_noise_and_much_noise_does_not_hide_anothers():
+    assert list(screen(fleet(3) | {"p": noisy(5, 0.05, shift=1)}).left_out) == ["p"]
+    assert list(screen(fleet(3) | {"p": noisy(5, 100), "x": site(9, shift=1)}).left_out) == ["x"]
+
+
+def test_a_large_node_whose_directions_leave_no_rest_is_not_taken_for_a_flood():
+    labels = np.arange(32 * WIDTH) % len(NAMES)
+    features = 2 + CENTRES[labels] + np.random.default_rng(0).normal(size=(len(labels), WIDTH))
+    assert screen(fleet() | {"large": Site.of(Sketch.of(Moments.of(features, labels, NAMES)))}) == ({}, {})

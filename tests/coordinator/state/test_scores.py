@@ -123,3 +123,12 @@ def test_a_site_is_faulty_only_if_it_is_far_below_the_others_after_a_full_turn(h
     verdicts = site_faults.contradicting(roster, "new", least_steps=60)
     assert {node: bool(it) for node, it in verdicts.items()}.get("odd") is verdict
     assert verdicts["x"] == verdicts["y"] == "" if hits > 2 else not verdicts.get("x")
+
+
+def test_declared_noise_widens_the_interval():
+    roster = roster_of(n=(1000, {"a": (100, 80), "b": (100, 80)}))
+    low, high = scores.wilson(0.8, 200)
+    roster.counts.put("n", roster.counts["n"].changed(noise=50))
+    noise = 1.96 * np.sqrt(2 * 50) / 200
+    found = scores.measure(roster, model("ab")).overall
+    assert found[:3] == approx((0.8, 0.8 - np.hypot(0.8 - low, noise), 0.8 + np.hypot(high - 0.8, noise)))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from sunfed.config.methods import Recipe
+from sunfed.config.privacy import PrivacySettings
 from sunfed.config.task import TaskSettings, WorkerConfig
 from sunfed.data.disclosure import NEVER, DisclosureLog, next_change
 from sunfed.data.sample_index import Samples
@@ -17,14 +18,14 @@ from sunfed.storage.blobs import Blobs
 CLASSES = ("fox", "deer", "owl", *(f"rare-{number}" for number in range(17)))
 
 
-def change_for(releases, files, cached=None, max_unseen=math.inf):
+def change_for(releases, files, cached=None, max_unseen=math.inf, **settings):
     """`files` maps each sample's key to its label."""
     keys, labels = np.array(list(files), np.uint64), np.array(list(files.values()), np.int64)
     samples = Samples(np.arange(len(keys)), keys, labels, np.zeros(len(keys), np.int8), np.arange(len(keys)))
     is_cached = (
         (lambda keys: np.ones(len(keys), bool)) if cached is None else (lambda keys: np.isin(keys, list(cached)))
     )
-    return next_change(releases, samples, CLASSES, is_cached, max_unseen)
+    return next_change(releases, samples, CLASSES, is_cached, max_unseen, PrivacySettings(**settings))
 
 
 def files_of(*counts, first=1):
@@ -41,6 +42,26 @@ def test_too_few_samples_stay_on_the_node_and_their_classes_are_named():
     assert (change.size, change.held_back) == (0, ("fox", "deer"))
     change = change_for(DisclosureLog(), files_of(48, 16, 15))
     assert (change.size, change.held_back) == (64, ("owl",))
+
+
+@pytest.mark.parametrize(
+    ("counts", "settings", "size", "lacking"),
+    [
+        ((40, 20), {}, 0, {"fox": 4, "deer": 4}),
+        ((40, 20, 9), {}, 0, {"fox": 4, "deer": 4, "owl": 7}),
+        ((30, 9), {}, 0, {"fox": 34, "deer": 25}),
+        ((70, 9), {}, 70, {"deer": 7}),
+        ((12, 5, 3), {"upload_samples": 16, "class_samples": 4}, 17, {"owl": 1}),
+        ((300, 70), {"upload_samples": 200, "class_samples": 100}, 300, {"deer": 30}),
+    ],
+)
+def test_the_hold_back_is_a_setting_and_says_how_many_more_a_class_needs(counts, settings, size, lacking):
+    change = change_for(DisclosureLog(), files_of(*counts), **settings)
+    assert (change.size, dict(zip(change.held_back, change.lacking, strict=True))) == (size, lacking)
+    for name, more in lacking.items():
+        for added in (more - 1, more):
+            grown = [count + added * (CLASSES[at] == name) for at, count in enumerate(counts)]
+            assert (name in change_for(DisclosureLog(), files_of(*grown), **settings).held_back) == (added < more)
 
 
 def test_new_samples_wait_until_there_are_enough_of_them():

@@ -10,12 +10,15 @@ import pytest
 from PIL import ExifTags, Image
 
 from sunfed.config import thresholds
+from sunfed.config.privacy import PrivacySettings
 from sunfed.config.task import ComputeSettings, TaskSettings, WorkerConfig
 from sunfed.data.dataset import Arrays
+from sunfed.data.disclosure import NEVER, DisclosureLog
 from sunfed.data.images import decode
 from sunfed.data.sample_index import VALIDATION
 from sunfed.errors import DataUnavailable, InputError
 from sunfed.learning.jobs.runner import JobRunner
+from sunfed.privacy.masking import secret_generator, with_decoys
 from sunfed.protocol.jobs import DataSummary, Held, ScanData, WorkJob
 from sunfed.protocol.model_card import ModelCard, Size
 from sunfed.storage.blobs import Blobs
@@ -75,13 +78,16 @@ class Site:
         return worked.update and self._sums_behind(worked.update)
 
     def _sums_behind(self, update):
-        """Return the exact sums that stay on the node, having checked that what leaves it is their sketch."""
+        """Return the exact sums that stay on the node, having checked that what leaves it is their masked sketch."""
         sent, kept = (codec.decode(self.blobs.read(it)) for it in (update.digest, self.stock.books[0].sums))
         sketch, moments = Sketch.unpack(sent, 3), Moments.unpack(kept, 3)
-        assert "products" not in sent and len(sketch.directions) <= moments.counts.sum() // 16
+        assert "products" not in sent and len(sketch.directions) <= moments.counts.sum() // 32
         assert (sketch.classes, sketch.counts.tolist()) == (moments.classes, moments.counts.tolist())
-        assert sketch.means == pytest.approx(moments.sums / moments.counts[:, None], rel=1e-5)
-        variance = moments.scatter().diagonal() / max(1, moments.counts.sum())
+        log = DisclosureLog.unpack(codec.decode(self.blobs.read(self.stock.books[0].releases)))
+        random = secret_generator(log.keys[log.removed == NEVER], log.labels[log.removed == NEVER])
+        masked = with_decoys(moments, PrivacySettings(), random)
+        assert sketch.means == pytest.approx(masked.sums / moments.counts[:, None], rel=1e-4, abs=1e-2)
+        variance = masked.scatter().diagonal() / max(1, moments.counts.sum())
         assert sketch.variance() == pytest.approx(variance, rel=0.01, abs=0.01)
         return moments
 

@@ -48,8 +48,8 @@ def test_its_directions_find_the_strong_factors():
     assert np.linalg.norm((covariance(sketch) - exact) / scale) < 0.02 * np.linalg.norm(exact / scale)
 
 
-@pytest.mark.parametrize(("samples", "width", "rank"), [(15, 100, 0), (79, 100, 4), (2000, 100, 64), (2000, 20, 20)])
-def test_each_direction_rests_on_sixteen_samples_and_there_are_few(samples, width, rank):
+@pytest.mark.parametrize(("samples", "width", "rank"), [(31, 100, 0), (159, 100, 4), (4000, 100, 64), (2000, 20, 20)])
+def test_each_direction_rests_on_32_samples_and_there_are_few(samples, width, rank):
     random = np.random.default_rng(0)
     sketch = Sketch.of(Moments.of(random.normal(size=(samples, width)), np.arange(samples) % 2, NAMES))
     assert len(sketch.directions) == rank

@@ -59,7 +59,12 @@ class Check(WorkKind):
         assert adopted and isinstance(course, StagedCourse)
         for node in sorted(result.counts.keys() & roster.members.keys()):
             before = roster.counts.get(node)
-            after = SiteCounts(model=adopted.weights.model, at_s=course.now_s, by_class=result.counts[node])
+            after = SiteCounts(
+                model=adopted.weights.model,
+                at_s=course.now_s,
+                by_class=result.counts[node],
+                noise=result.noise.get(node, 0.0),
+            )
             roster.counts.put(node, after)
             if before and course.progress.stage == "rest" and site_faults.has_fallen(before, after):
                 roster.amend(node, steps=0)  # the model has drifted from this site while it was away

@@ -12,6 +12,7 @@ from sunfed.learning.jobs.node_data import (
     disclosure_log,
 )
 from sunfed.learning.schedule import Stop
+from sunfed.privacy.masking import secret_generator
 from sunfed.protocol.jobs import WorkJob, WorkResult
 from sunfed.tensors import head, head_gradient
 from sunfed.tensors.codec import CLASSES, unpack_names
@@ -28,14 +29,16 @@ def run(context: JobContext, job: WorkJob, shard: Shard | None, _stop: Stop | No
     targets = data.targets(unpack_names(weights[CLASSES]), samples.rows)
     covered = (disclosure_log(context, uploads) if uploads else DisclosureLog()).covers(samples, data.classes)
     usable = np.flatnonzero(covered & cache.has(samples.keys) & (targets >= 0))
-    if len(usable) < thresholds.MIN_UPLOAD_SAMPLES:
+    if len(usable) < job.privacy.upload_samples:
         raise InputError(
-            f"the head needs cached features of {thresholds.MIN_UPLOAD_SAMPLES} samples, and {len(usable)} are here. "
+            f"the head needs cached features of {job.privacy.upload_samples} samples, and {len(usable)} are here. "
             "Raise compute.cache_mb, or make room on the disk"
         )
-    random = np.random.default_rng(job.seed)
+    # One more sample changes every sample's dropout, so it does not stand alone in the difference of two gradients.
+    random = secret_generator(samples.keys[usable], targets[usable], job.seed)
     fleet_counts = weights.get(head.COUNTS, np.zeros(len(weights[head.BIAS]), np.int64))
-    chosen, importance = head_gradient.draw(targets[usable], fleet_counts, thresholds.HEAD_SAMPLES, random)
+    limit = max(thresholds.HEAD_SAMPLES, job.privacy.upload_samples)
+    chosen, importance = head_gradient.draw(targets[usable], fleet_counts, limit, random)
     try:
         features = cache.read(samples.keys[usable[chosen]])
     except DamagedSegment:  # draw from what is left. The next scan finds the loss, and has it computed again

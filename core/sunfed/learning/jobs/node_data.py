@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from sunfed.config.privacy import PrivacySettings
 from sunfed.config.task import FOLDER_TASKS, Shard, TaskSettings, folder_fault
 from sunfed.data.bursts import LONGEST_BURST
 from sunfed.data.disclosure import DisclosureLog, next_change
@@ -18,7 +19,12 @@ from sunfed.protocol.jobs import DataSummary, GenerationUploads
 
 
 def summarise_data(
-    context: JobContext, shard: Shard | None, index: str | None, books: tuple[GenerationUploads, ...], width: int | None
+    context: JobContext,
+    shard: Shard | None,
+    index: str | None,
+    books: tuple[GenerationUploads, ...],
+    width: int | None,
+    least: PrivacySettings,
 ) -> DataSummary:
     """`width` is the number of features, if the model has generations."""
     classes, samples = context.dataset("train").classes, context.samples(shard, index)
@@ -36,11 +42,13 @@ def summarise_data(
     )
     if not width:
         return summary
-    change = first = next_change(DisclosureLog(), training, classes, lambda keys: np.zeros(len(keys), bool), math.inf)
+    change = first = next_change(
+        DisclosureLog(), training, classes, lambda keys: np.zeros(len(keys), bool), math.inf, least
+    )
     unseen_held_out, lost = len(held_out.rows), 0
     if books:
         cache, releases = context.cache(shard, books[0].generation, width), disclosure_log(context, books[0])
-        change = next_change(releases, training, classes, cache.has, math.inf)
+        change = next_change(releases, training, classes, cache.has, math.inf, least)
         lost = len(uncached(cache, releases, training, classes).rows)
         unseen_held_out -= int(cache.has(held_out.keys).sum())
     return summary.changed(
@@ -49,6 +57,7 @@ def summarise_data(
         unseen=change.unseen + lost,
         unseen_held_out=unseen_held_out,
         held_back=change.held_back,
+        lacking=change.lacking,
     )
 
 

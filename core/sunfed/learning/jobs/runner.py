@@ -6,7 +6,7 @@ from sunfed.config.task import Shard, WorkerConfig
 from sunfed.data.dataset import Split
 from sunfed.data.tasks import MLP
 from sunfed.errors import PeerError
-from sunfed.learning.jobs import check, evaluate, head, labels, scan, statistics, train
+from sunfed.learning.jobs import check, evaluate, head, labels, private, scan, statistics, train
 from sunfed.learning.jobs.context import JobContext
 from sunfed.learning.schedule import Stop
 from sunfed.protocol.jobs import (
@@ -52,11 +52,11 @@ class JobRunner:
         match job:
             case WorkJob():
                 context.require_task(job.card)
-                return WORK[job.work](context, job, shard, stop)
+                return (private.work if job.privacy.epsilon else WORK[job.work])(context, job, shard, stop)
             case ScanData():
                 if shard is None and not context.shared:  # in the field, the folder may have changed
                     context.list_again()
-                return scan.run(context, job, shard)
+                return (private.count if job.privacy.epsilon else scan.run)(context, job, shard)
             case Create():
                 return self._create(job)
             case Apply():

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from sunfed.config.privacy import PrivacySettings
 from sunfed.config.task import Shard
 from sunfed.data.disclosure import NEVER, Change, DisclosureLog, next_change
 from sunfed.data.sample_index import Samples
@@ -18,6 +19,7 @@ from sunfed.learning.jobs.node_data import (
     uncached,
 )
 from sunfed.learning.schedule import Stop
+from sunfed.privacy.masking import secret_generator, with_decoys
 from sunfed.protocol.jobs import GenerationUploads, WorkJob, WorkResult
 from sunfed.runtime.arrays import one_blas_thread
 from sunfed.tensors.moments import Moments
@@ -39,30 +41,32 @@ def run(context: JobContext, job: WorkJob, shard: Shard | None, stop: Stop | Non
         features.cache.make_room(int((~features.is_cached(keys)).sum()))
     while True:
         allowed = 0 if features.stopped else max(0, job.max_samples - features.computed)
-        change = next_change(releases, context.samples(shard, index).training(), classes, features.is_cached, allowed)
+        change = next_change(
+            releases, context.samples(shard, index).training(), classes, features.is_cached, allowed, job.privacy
+        )
         if not change.size:
             break
         moments = Moments.empty(width) if change.afresh else _exact_sums(context, uploads, width)
         if _summed(moments, change, features, stop):
             uploads, released = uploads.changed(releases=context.write(change.after.pack()).digest), change.size
-            uploads = _with_statistics(context, uploads, moments, context.samples(shard, index).training())
+            uploads = _with_statistics(context, uploads, moments, context.samples(shard, index).training(), job.privacy)
             break
         # What was computed is cached, so plan again around what could not be read or finished.
         index = forget_unreadable(context, index, features)
     if uploads.statistics and not uploads.sums:
         training = context.samples(shard, index).training()
-        uploads = _with_statistics(context, uploads, _exact_sums(context, uploads, width), training)
+        uploads = _with_statistics(context, uploads, _exact_sums(context, uploads, width), training, job.privacy)
     if features.cache and not features.stopped:
         # Passes that are left fill the cache for the next upload, so that even the smallest budgets add up.
         training, releases = context.samples(shard, index).training(), disclosure_log(context, uploads)
-        following = next_change(releases, training, classes, features.is_cached, math.inf).after
+        following = next_change(releases, training, classes, features.is_cached, math.inf, job.privacy).after
         missing = uncached(features.cache, following, training, classes)
         affordable = missing.where(np.arange(len(missing.rows)) < job.max_samples - features.computed)
         for at, _ in features.slabs(affordable, stop):
             if not features.is_cached(affordable.keys[at]).all():  # the disk takes no more
                 break
         index = forget_unreadable(context, index, features)
-    summary = summarise_data(context, shard, index, (uploads, *others), width)
+    summary = summarise_data(context, shard, index, (uploads, *others), width, job.privacy)
     # With nothing new, the coordinator was asking for statistics that it lacks, unless work was left undone.
     return WorkResult(
         update=uploads.statistics if released or not summary.backlog else None, samples=released, stock=summary
@@ -75,14 +79,18 @@ def _exact_sums(context: JobContext, uploads: GenerationUploads, width: int) -> 
 
 
 def _with_statistics(
-    context: JobContext, uploads: GenerationUploads, moments: Moments, training: Samples
+    context: JobContext, uploads: GenerationUploads, moments: Moments, training: Samples, least: PrivacySettings
 ) -> GenerationUploads:
     classes = context.dataset("train").classes
-    covered = training.where(disclosure_log(context, uploads).covers(training, classes))
+    releases = disclosure_log(context, uploads)
+    covered, summed = training.where(releases.covers(training, classes)), releases.removed == NEVER
     groups = dict(zip(classes, independent_samples(covered, len(classes)), strict=True))
     with one_blas_thread():
-        sketch = Sketch.of(moments, np.array([groups.get(name, 1) for name in moments.classes], np.int64))
-    return uploads.changed(statistics=context.write(sketch.pack()), sums=context.keep(moments.pack()).digest)
+        masked = with_decoys(moments, least, secret_generator(releases.keys[summed], releases.labels[summed]))
+        sketch = Sketch.of(masked, np.array([groups.get(name, 1) for name in moments.classes], np.int64))
+    return uploads.changed(
+        statistics=context.write(sketch.pack()), sums=context.keep(moments.pack()).digest, samples=int(summed.sum())
+    )
 
 
 def _summed(moments: Moments, change: Change, features: FeatureSource, stop: Stop | None) -> bool:

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from sunfed.config.task import Shard
-from sunfed.config.thresholds import GROUP_SAMPLES, MIN_CLASS_SAMPLES
+from sunfed.config.thresholds import GROUP_SAMPLES
 from sunfed.data.sample_index import Samples
 from sunfed.data.tasks import MLP
 from sunfed.learning.jobs.context import JobContext
 from sunfed.learning.numpy_backend import mlp
 from sunfed.learning.schedule import Outcome, Stop
+from sunfed.privacy.masking import kept_of
 from sunfed.protocol.jobs import Train, WorkJob, WorkResult
 from sunfed.protocol.model_card import Tuning
 from sunfed.strategies.table import strategy_for
@@ -54,11 +55,13 @@ def _prepare(context: JobContext, job: WorkJob, shard: Shard | None, stop: Stop 
         residual=job.residual,
         stock=job.stock,
         share=tuning.share,
+        least_samples=job.privacy.class_samples,
         local_steps=tuning.local_steps,
     )
     model = context.model(train.weights) | (context.model(head) if head else {})
     if job.stock.ledger:
         samples = context.samples(shard, job.stock.ledger).training()
+        samples = samples.where(kept_of(samples, np.zeros(len(samples.rows), int), job.privacy))
         rows = _drawn(samples, job.max_samples, job.seed) if head or job.config.data_share < 1 else samples.rows
     else:
         rows = context.rows(shard)
@@ -77,7 +80,7 @@ def _drawn(samples: Samples, count: int, seed: int) -> np.ndarray:
 
 def _result(context: JobContext, item: mlp.Item, outcome: Outcome) -> WorkResult:
     job, (after, kept, samples) = item.job, outcome
-    if samples < MIN_CLASS_SAMPLES:  # files went after the offer, or it was stopped at once
+    if samples < job.least_samples:  # files went after the offer, or it was stopped at once
         return WorkResult(update=None, samples=samples)
     state = context.read(job.residual) if job.residual else {}
     precision = job.card.precision(job.config.int8)

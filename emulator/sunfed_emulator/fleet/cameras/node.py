@@ -17,13 +17,14 @@ class CameraNode(EmulatedNode):
     def __init__(
         self, device: Device, setup: NodeSetup, world: World, work: JobFunction, camera: EmulatedCamera, per_day: int
     ) -> None:
-        self._camera, self._per_day = camera, per_day
+        self._camera, self._is_open = camera, not setup.privacy.epsilon  # no budget covers counts or pictures
+        self._per_day = per_day if self._is_open else 0
         super().__init__(device, setup, world, work)
         self._clock.at(self._clock.now_s + LOOK_S - 60, self._look)  # so that the last is before the run's end
 
     def _wrapped(self, machine: Machine) -> Machine:
         saved, spare_bytes = self._world.store.load(self.name), self.node.resources.spare_bytes
-        self._sender = StationSender(machine, saved, self._camera.outbox, True, self._per_day, spare_bytes)
+        self._sender = StationSender(machine, saved, self._camera.outbox, self._is_open, self._per_day, spare_bytes)
         return self._sender
 
     def _look(self) -> None:
