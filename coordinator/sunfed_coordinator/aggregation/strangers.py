@@ -1,4 +1,4 @@
-"""What a head needs to tell a frame that fits no class. docs/results.md has how often it is right."""
+"""What a head needs to tell a frame that fits no class."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,7 +10,7 @@ from sunfed_coordinator.aggregation.lda import Pooled
 from sunfed_coordinator.aggregation.screening import Site
 
 # Below the cosine that a class's samples are expected to have. One known sample in twenty lies 0.10 to 0.16 below it.
-MARGIN = 0.2
+MARGIN = 0.15
 
 
 def limits(total: Pooled, classes: Sequence[str], sites: Sequence[Site], seen: Mapping[str, float]) -> Tensors:

@@ -188,7 +188,7 @@ class Labels(Record):
     content: str = ""  # changes when they, or their labels, do
     generation: str = ""
     statistics: Digest | None = None  # of that generation's features
-    least_cosines: dict[str, float] = {}  # by class: nearly all its pictures are as near as this to their mean
+    least_cosines: dict[str, float] = {}  # by class: of its least usual look to its mean
     ledger: Digest | None = None  # the sample index
     test_classes: Classes = ()
     # By node and class: the pictures that were drawn at random, and the hits of `checked_model` on them.

@@ -147,3 +147,24 @@ def test_the_coordinators_adam_steps_as_torchs_does():
         model, weight.grad = {"kernel": model["kernel"] + change["kernel"]}, torch.from_numpy(gradient)
         adam.step()
     np.testing.assert_allclose(model["kernel"], weight.detach().numpy(), atol=1e-6)
+
+
+@pytest.mark.parametrize("labels", [3, 200])
+def test_a_class_passes_its_limit_however_few_its_labels_and_a_stranger_does_not(labels):
+    from sunfed.frames.judging import judge
+    from sunfed.tensors.moments import Moments
+    from sunfed.tensors.sketch import Sketch
+    from sunfed_coordinator.aggregation import lda, screening, strangers
+
+    random = np.random.default_rng(0)
+    centres = random.standard_normal((4, 256))
+
+    def draw(rows):
+        return (centres[rows] + random.standard_normal((len(rows), 256))).astype(np.float32)
+
+    rows, names = np.arange(3).repeat(labels), ("a", "b", "c")
+    total = lda.pool([sketch := Sketch.of(Moments.of(draw(rows), rows, names))], 256)
+    weights = lda.solve(total, names, lda.standardisation(total))
+    weights |= strangers.limits(total, names, [screening.Site.of(sketch)], {})
+    known, strange = judge(weights, draw(np.arange(300) % 3)).fit, judge(weights, draw(np.full(100, 3))).fit
+    assert known.mean() == pytest.approx(strangers.MARGIN, abs=0.03) and known.min() > 0 > strange.max()

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from PIL import Image
 
 from sunfed.config.classes import ClassSettings
 from sunfed.config.review import Origin
@@ -66,3 +67,14 @@ def test_the_folders_are_the_truth_and_random_pictures_score_their_site(desk):
         read(first)
     (root / "train").mkdir()
     assert read(first).labels.statistics is None
+
+
+def test_a_second_look_of_a_class_lowers_its_limit_and_a_lone_oddity_does_not(desk):
+    root, read, _ = desk
+    write_images(root, train=12, test=0, classes=("red",), seed=4)
+    usual = read().labels.least_cosines.get("red", 1)
+    odd = root / "train/blue/3-0000.png"
+    odd = odd.rename(root / "train/red/odd.png")
+    assert read().labels.least_cosines.get("red", 1) == pytest.approx(usual, abs=0.03)
+    Image.open(odd).point(lambda value: value + 1).save(odd.with_name("odd-too.png"))
+    assert read().labels.least_cosines["red"] < min(usual, 1) - 0.05

@@ -15,6 +15,7 @@ from sunfed.data.dataset import UNREADABLE, Dataset, ranks_in_class
 from sunfed.data.images import ImageFolder, ImageReader, class_folders, image_files
 from sunfed.data.sample_index import Samples
 from sunfed.errors import DataUnavailable
+from sunfed.frames.judging import unit
 from sunfed.learning.features.cache import keep_generations
 from sunfed.learning.features.source import FeatureSource
 from sunfed.learning.jobs.context import JobContext
@@ -31,7 +32,9 @@ from sunfed.tensors.sketch import Sketch
 FEWEST_LEARNT = 3  # a class with fewer pictures needs its random ones more than the score does
 MOST_DIRECTIONS = 512
 MOST_GUESSES = 2000
-LOW_SHARE, LOW_MARGIN = 0.05, 0.03
+MOST_LOOKED_AT = 1000  # of a class's pictures, for its looks
+ALIKE = 0.35  # of a picture's distance to its class's mean
+LOOK_MARGIN = 0.05
 
 
 def run(context: JobContext, job: ReadLabels) -> LabelsRead:
@@ -106,15 +109,18 @@ def _sketch(source: FeatureSource, data: Dataset, samples: Samples, width: int) 
 
 
 def _least_cosines(source: FeatureSource, data: Dataset, samples: Samples, sketch: Sketch) -> dict[str, float]:
-    """A class that has several looks, such as by day and by night, must not take the rarer one for a stranger."""
-    cosines: dict[str, list[float]] = defaultdict(list)
-    for at, features in source.slabs(samples):
-        rows = data.targets(sketch.classes, samples.rows[at])
-        others = sketch.means[rows] * sketch.counts[rows, None] - features
-        lengths = np.linalg.norm(features, axis=1) * np.linalg.norm(others, axis=1) + 1e-30
-        for row, cosine in zip(rows, np.sum(features * others, axis=1) / lengths, strict=True):
-            cosines[sketch.classes[row]].append(cosine)
-    return {name: float(np.quantile(it, LOW_SHARE)) - LOW_MARGIN for name, it in cosines.items() if len(it) > 1}
+    """A class that has several looks, such as by day and by night, must not take the rarer one for a stranger.
+
+    Only pictures that have their like count. Stations send oddities on purpose, and those would let anything pass.
+    """
+    least, looked_at = {}, samples.where(ranks_in_class(samples.labels) < MOST_LOOKED_AT)
+    for name, mean in zip(sketch.classes, sketch.means, strict=True):
+        members = looked_at.where(looked_at.labels == data.classes.index(name))
+        points = unit(np.concatenate([mean[None], *(features for _, features in source.slabs(members))]))
+        to_mean, to_others = points[1:] @ points[0], points[1:] @ points[1:].T - 2 * np.eye(len(points) - 1)
+        if (has_like := 1 - to_others.max(axis=1, initial=-1) < ALIKE * (1 - to_mean)).any():
+            least[name] = float(to_mean[has_like].min()) - LOOK_MARGIN
+    return least
 
 
 def _guesses(context: JobContext, job: ReadLabels, inbox: Path) -> dict[str, str]:
