@@ -99,6 +99,7 @@ def test_the_dataset_that_nodes_share_out_is_not_learnt_twice():
     label(world, owl=3, c0=3)
     world.until(lambda: world.resting and "c1" in classes(world))
     offer = world.messages(Offer, "n0")[-1]
+    world.nodes["n0"].kill()  # or its own next offer would take that back
     world.inject("n0", world.hub.name, offer.changed(is_shard=True))
     world.run(SOON_S)
     assert classes(world) == {"c0", "c1", "c2"} and "shards" in world.hub.machine.roster.desk.unused
@@ -119,3 +120,30 @@ def test_classes_are_merged_and_dropped_even_while_their_nodes_are_dark(course):
     own = {"c0", "c1", "c2", "c3"}
     world.until(lambda: classes(world) >= own and set(world.hub.machine.roster.classes) == own)
     assert classes(world) - own == (set() if course == "generations" else {"fox"})  # a whole model never loses a row
+
+
+@pytest.mark.parametrize("is_revoked", [True, False])
+def test_a_new_backbone_that_nobody_is_left_to_judge_does_not_hold_up_the_desk(is_revoked):
+    world = World("generations", nodes=3, boot=False)
+    world.nodes["n2"].worker.data = {}
+    for station in world.stations:
+        station.boot()
+    label(world, owl=3, c0=3)
+    world.until(lambda: (it := world.hub.progress) and it.generation_is_new and it.candidate)
+    for name in "n0", "n1":
+        world.nodes.pop(name).kill()
+    world.order(revoked=("n0", "n1") if is_revoked else ())
+    begun = len(world.hub.jobs)
+    label(world, owl=3, c0=3, hare=3)
+    world.run(SOON_S if is_revoked else 3 * DAY_S)
+    assert "hare" in classes(world) and is_served(world) and len(world.hub.jobs) - begun < 30
+
+
+def test_the_first_model_reaches_the_nodes_if_classes_were_renamed_from_the_start():
+    world = World("generations", nodes=1, boot=False, trial={"classes": {"rename": {"foxx": "fox"}}})
+    world.nodes["n0"].worker.data = {}
+    for station in world.stations:
+        station.boot()
+    label(world, fox=3, empty=3)
+    world.run(HOUR_S)
+    assert classes(world) == {"fox", "empty"} and is_served(world)

@@ -80,6 +80,9 @@ class PretrainedCourse(StagedCourse):
             note = f"the new backbone was given up: no statistics came from {listed(awaited)}"
             is_hopeless = self.stage_age_s >= LONGEST_WAIT_S or self.roster.retired.issuperset(awaited)
             return Step("give up", note) if is_hopeless else None
+        if progress.candidate and progress.generation_is_new:  # the desk's labels wait for this verdict
+            is_hopeless = self.idle_s >= LONGEST_WAIT_S or not self._has_validation_data()
+            return Step("give up", "the new backbone was given up: no node validated it") if is_hopeless else None
         if progress.candidate and progress.adopted and not self._has_validation_data():
             is_adopted = progress.candidate.weights.model == progress.adopted.weights.model
             return (

@@ -257,10 +257,10 @@ class Coordinator(Timed):
         return True
 
     def _follow_desk(self, progress: GlobalState | None) -> bool:
+        if progress and not progress.solved:  # even if a rename has left it so: a model of round 0 is never served
+            self._open_own_round()
         if not progress or progress == self.state.progress:
             return False
-        if not progress.solved:
-            self._open_own_round()
         self._move(progress)
         return True
 
