@@ -151,16 +151,9 @@ class Coordinator(Timed):
             self.orders, self.roster.retired = record, frozenset(record.retired)
             if record.mode == "stopped":
                 self._participants.refuse_outstanding("the trial is stopped", "stopped")
-            elif self._rollbacks_due():
+            elif self.orders.rollbacks_due(self.state.rollbacks):
                 self._participants.refuse_outstanding("the model is being rolled back")
-            for node in sorted(self.roster.members.keys() & record.revoked):
-                self._participants.refuse(node, "this node is revoked")
-                self._offer_pool.forget(node)
-                self.roster.expel(node)
-            for node in sorted(self.roster.retired & self._participants.outstanding):
-                self._participants.refuse(node, "this node is retired")
-            for node in self.roster.retired:
-                self._offer_pool.forget(node)
+            self._reception.dismiss(record.revoked)
             self._review_at_s, self.resting = -math.inf, False
             self.waiting_for = "" if record.mode == "running" else f"the trial is {record.mode}"
         self._unsettled, self._retry_at_s = True, -math.inf
@@ -185,7 +178,7 @@ class Coordinator(Timed):
                 if job.step == "rename":
                     self._set(classes=job.trial.classes)
                 if job.step == "roll back":
-                    done = len(self.orders.rollbacks) - len(self._rollbacks_due())
+                    done = len(self.orders.rollbacks) - len(self.orders.rollbacks_due(self.state.rollbacks))
                     self._set(rollbacks=(*self.orders.rollbacks[:done], job.round))
                 if {part.node for part in job.parts} - result.refused.keys():
                     self._set(advanced_s=self._now_s)
@@ -219,7 +212,8 @@ class Coordinator(Timed):
         if self.orders.mode == "running" and not self.finished and self._start_for_desk(course):
             return
         if state.open and participants.outstanding:
-            if course.VALIDATES and (deadline_s := self._straggler_deadline_s(state.open)) < state.open.deadline_s:
+            deadline_s = participants.straggler_deadline_s(state.open, self._now_s) if course.VALIDATES else math.inf
+            if deadline_s < state.open.deadline_s:
                 self._set(open=state.open.changed(deadline_s=deadline_s, opened_s=None))
                 return self._advance()
             if not self._due(state.open.deadline_s):
@@ -274,7 +268,7 @@ class Coordinator(Timed):
         """Start the next job that the stored updates and the orders call for, if there is one."""
         state, adopted = self.state, course.progress.adopted
         self._note(*pending_updates.drop_outdated(course))
-        back_to = self._rollbacks_due()
+        back_to = self.orders.rollbacks_due(self.state.rollbacks)
         job, self._aggregating = pending_updates.next_job(
             course, state.round, back_to[0] if back_to else None, self._offer_pool.offers(self._now_s)
         )
@@ -284,15 +278,6 @@ class Coordinator(Timed):
             self._start(Evaluate(card=created.card, parts=adopted.parts(), classes=self.trial.classes))
         self._unsettled = self._job is not None
         return self._unsettled
-
-    def _straggler_deadline_s(self, round_: OpenRound) -> float:
-        """Once half have answered, the rest get as long again. Their updates count in a later step."""
-        participants = self._participants
-        if round_.opened_s is None or 2 * len(participants.outstanding) > len(participants.seated):
-            return math.inf
-        if not any(pending.work == round_.work for pending in self.roster.pending.values()):
-            return math.inf
-        return self._now_s + max(inviting.QUICK_S, self._now_s - round_.opened_s)
 
     def _gather(self, course: Course) -> None:
         offer_pool, wait_s, at_least = self._offer_pool, self.trial.round.gather_s, 1
@@ -391,12 +376,6 @@ class Coordinator(Timed):
         idle_s = 0.0 if self.state.advanced_s is None else self._now_s - self.state.advanced_s
         kind = COURSES[created.card.course(self.trial.recipe)]
         return kind(self.trial, created.card, progress, self.roster, self._now_s, stage_age_s, min(stage_age_s, idle_s))
-
-    def _rollbacks_due(self) -> tuple[int, ...]:
-        """Compared by value, so that an order still counts after the file of orders was deleted and begun again."""
-        asked, done = self.orders.rollbacks, self.state.rollbacks
-        same = next((at for at, pair in enumerate(zip(asked, done, strict=False)) if pair[0] != pair[1]), len(done))
-        return asked[same:]
 
     def _move(self, progress: GlobalState) -> None:
         before = self.state.progress

@@ -7,8 +7,9 @@ from sunfed.protocol.events import Action, Fetch, Log, Send
 from sunfed.protocol.history import Contribution
 from sunfed.protocol.messages import Hello, Invitation, Receipt, Update
 from sunfed.records import Blob
+from sunfed_coordinator.rounds.invitations import QUICK_S
 from sunfed_coordinator.rounds.work.table import WORK
-from sunfed_coordinator.state.fleet import Outcome, Participation, Pending
+from sunfed_coordinator.state.fleet import OpenRound, Outcome, Participation, Pending
 from sunfed_coordinator.state.progress import GlobalState
 from sunfed_coordinator.state.roster import Roster
 
@@ -38,6 +39,14 @@ class Participants:
             self._roster.amend(node, seat=seat, times=times)
             self._forget_announcement(node)
             self._act(Send(node, invitation))
+
+    def straggler_deadline_s(self, round_: OpenRound, now_s: float) -> float:
+        """Once half have answered, the rest get as long again. Their updates count in a later step."""
+        if round_.opened_s is None or 2 * len(self.outstanding) > len(self.seated):
+            return math.inf
+        if not any(pending.work == round_.work for pending in self._roster.pending.values()):
+            return math.inf
+        return now_s + max(QUICK_S, now_s - round_.opened_s)
 
     def remind(self, node: str, remaining_s: float) -> None:
         if seat := self.seat(node):

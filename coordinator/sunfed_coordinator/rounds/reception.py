@@ -1,6 +1,6 @@
 """Answers each offer: it admits the node, gives it the terms and the adopted model, and then lets the offer stand."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from sunfed.protocol import codes
 from sunfed.protocol.events import Action, Send
@@ -104,6 +104,17 @@ class Reception:
             rejected.put(node, entry)
         self._offer_pool.forget(node)
         self._send(node, Standby(turn=turn, reason=problem[:1000]))  # so that the node's own log shows it too
+
+    def dismiss(self, revoked: Collection[str]) -> None:
+        """Forget the offers and seats of these nodes, and of those that are retired."""
+        for node in sorted(self._roster.members.keys() & revoked):
+            self._participants.refuse(node, "this node is revoked")
+            self._offer_pool.forget(node)
+            self._roster.expel(node)
+        for node in sorted(self._roster.retired & self._participants.outstanding):
+            self._participants.refuse(node, "this node is retired")
+        for node in self._roster.retired:
+            self._offer_pool.forget(node)
 
     def _send(self, node: str, message: Message) -> None:
         self._act(Send(node, message))

@@ -55,3 +55,8 @@ class Orders(Record):
     revoked: tuple[str, ...] = ()
     retired: tuple[str, ...] = ()  # ignored too, but what they taught is kept
     rollbacks: tuple[int, ...] = ()  # every round that was ever asked for; each is carried out once
+
+    def rollbacks_due(self, done: tuple[int, ...]) -> tuple[int, ...]:
+        """Compared by value, so that an order still counts after the file of orders was deleted and begun again."""
+        pairs = enumerate(zip(self.rollbacks, done, strict=False))
+        return self.rollbacks[next((at for at, pair in pairs if pair[0] != pair[1]), len(done)) :]
