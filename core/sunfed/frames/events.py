@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from sunfed.data.bursts import FASTEST_FRAME_S, SAME_BACKGROUND, UNRELATED
+from sunfed.data.bursts import COPY, FASTEST_FRAME_S, SAME_BACKGROUND, UNRELATED, VISIT_S
 from sunfed.data.signatures import appearance
 from sunfed.storage.frame_log import Frame, FrameLog
 
@@ -21,13 +21,13 @@ def event_of(frame: Frame, log: FrameLog, burst_s: float) -> int:
         points = appearance(signatures.reshape(len(near) + 1, -1))[1]
         distances = np.linalg.norm(points[1:] - points[0], axis=1).tolist()
         for distance, other in sorted(zip(distances, near, strict=True), key=lambda pair: pair[0]):
-            is_same = other.label == frame.label
+            is_same, span_s = other.label == frame.label, abs(frame.taken_s - log.start_s(other.event))
             by_camera, is_apart = None not in (frame.camera_s, other.camera_s), _gap_s(frame, other) >= FASTEST_FRAME_S
-            if (is_same and distance < SAME_BACKGROUND) or (
-                # Any two signs will do: the camera's own times, a gap that copying would not leave, and likeness.
-                by_camera + is_apart + (is_same or distance < UNRELATED) >= 2
-                and abs(frame.taken_s - log.start_s(other.event)) <= LONGEST_BURST_S
-            ):
+            # Any two signs will do: the camera's own times, a gap that copying would not leave, and likeness.
+            # Near-copies need no other, and may well lie on both sides of the line between two classes.
+            is_burst = by_camera + is_apart + (is_same or distance < UNRELATED) >= 2 or distance < COPY
+            is_unchanged = is_same and distance < SAME_BACKGROUND
+            if (is_burst and span_s <= LONGEST_BURST_S) or (is_unchanged and span_s <= VISIT_S):
                 return other.event
     return log.begin_event(frame.taken_s)
 

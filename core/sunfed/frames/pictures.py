@@ -31,21 +31,26 @@ class File(NamedTuple):
         with Path(path).open("rb") as file:
             content, taken_s = file.read(), os.fstat(file.fileno()).st_mtime
         camera_s = camera_time_s(content)
-        if camera_s and DAY_S < taken_s - camera_s < LONGEST_BACKLOG_S:
+        if camera_s and (DAY_S < taken_s - camera_s < LONGEST_BACKLOG_S or taken_s < EARLIEST_S < camera_s):
             taken_s = camera_s
-        is_credible = min(now_s, EARLIEST_S) - DAY_S < taken_s < now_s + DAY_S
+        is_credible = now_s < EARLIEST_S or EARLIEST_S < taken_s < now_s + DAY_S
         return cls(
             path, content, min(max(taken_s if is_credible else now_s, 0), LAST_TIME_S), str(Path(path).parent), camera_s
         )
 
 
-def small_copy(path: str, key: int) -> bytes | None:
-    """Pixels alone: no time, place or name of the camera. None if the frame has gone, or another has its name."""
+def content_of(path: str, key: int) -> bytes | None:
+    """None if the frame has gone, or another has its name."""
     try:
         content = Path(path).read_bytes()
     except OSError:
         return None
-    if key_of(content) != key:
+    return content if key_of(content) == key else None
+
+
+def small_copy(path: str, key: int) -> bytes | None:
+    """Pixels alone: no time, place or name of the camera."""
+    if not (content := content_of(path, key)):
         return None
     with Image.open(io.BytesIO(content)) as file:
         image = upright(file, SENT_PX)

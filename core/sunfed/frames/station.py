@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from sunfed.data.dataset import key_of
 from sunfed.frames import events
 from sunfed.frames.judging import ServedModel, judge
 from sunfed.frames.picking import Picker
-from sunfed.frames.pictures import File, small_copy
+from sunfed.frames.pictures import File, content_of, small_copy
 from sunfed.protocol.messages import Picture
 from sunfed.runtime.arrays import batch_size, one_blas_thread
 from sunfed.runtime.inputs import InputSpec, verdict
@@ -23,7 +24,8 @@ SLAB = 1024
 COMMITTED_FRAMES = 64  # at a time: each commit is a write to the card
 USUAL_ROWS = 2000  # of recent counts, that tell which classes are usual at this site
 MOST_CANDIDATES, MOST_ASKED = 5000, 2000  # frames
-ROW_BYTES = 400  # that a frame takes beside its features
+ROW_BYTES = 650  # that a frame takes beside its features, with its share of those that are only remembered
+MOST_COPIES = 8  # that a frame is compared with: a dead sensor may give the same bytes for ever
 LARGEST = float(np.finfo(np.float16).max)
 
 
@@ -69,6 +71,7 @@ class Station:
         """Queue up to `count` pictures. Those numbered up to `sent` have reached the desk."""
         log, pictures = self._log, list[Picture]()
         frames, turn = log.newest(served.generation, False, MOST_CANDIDATES), log.last_number("pictures")
+        frames = [frame for frame in frames if os.path.exists(frame.path)]  # noqa: PTH110 - the others may turn up again
         with log.transaction(), one_blas_thread():
             log.forget_pictures(sent)
             if frames and not log.picture_after(sent):
@@ -77,10 +80,12 @@ class Station:
                 for frame, reason in Picker(served.head, frames, features, asked).picks(turn, frames[0].key + turn):
                     if any(picture.key == frame.key for picture in pictures):
                         continue
-                    log.mark_asked(frame)
                     if data := small_copy(os.fsdecode(frame.path), frame.key):
                         pictures.append(Picture(key=frame.key, taken_s=frame.taken_s, reason=reason, data=data))
+                        log.mark_asked(frame)
                         log.queue(pictures[-1])
+                    else:
+                        log.move(frame, b"")
                     if len(pictures) == count:
                         break
             log.note("exhausted", log.last_number("events") if len(pictures) < count else None)
@@ -97,7 +102,7 @@ class Station:
         with log.transaction():
             for at in sorted(np.flatnonzero(np.isfinite(judged.score)), key=lambda at: good[at].file.taken_s):
                 file, key, pixels = good[at]
-                if log.has(key, file.taken_s):
+                if self._is_known(file, key):
                     continue
                 frame = Frame(
                     key=key,
@@ -118,6 +123,18 @@ class Station:
             self._count(touched)
             log.keep_newest(max(SLAB, int(self._room_bytes // (narrow[0].nbytes + ROW_BYTES))))
         return judged.logits
+
+    def _is_known(self, file: File, key: int) -> bool:
+        """A script may have moved, copied or touched a frame that has been counted. If so, follow its file."""
+        log, name = self._log, Path(file.path).name
+        for copy in log.copies(key, MOST_COPIES):
+            path = os.fsdecode(copy.path)
+            if copy.taken_s == file.taken_s or file.camera_s is not None or Path(path).name == name:
+                if path != file.path and not content_of(path, key):
+                    log.move(copy, os.fsencode(file.path))
+                    log.note("exhausted", None)
+                return True
+        return log.has(key, file.taken_s)
 
     def _count(self, touched: set[int]) -> None:
         usual: dict[str, int] | None = None

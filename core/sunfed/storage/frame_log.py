@@ -17,6 +17,8 @@ from sunfed.units import HOUR_S
 
 FILE_NAME = "frames-v1.sqlite"
 MESSAGE_BYTES = 32_000  # of counts, before the hour that passes it
+MOST_VOTES = 2000  # frames that decide an event's class
+REMEMBERED_PER_KEPT = 5  # frames that are still known, should they be moved, after their features have gone
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -31,6 +33,7 @@ CREATE TABLE IF NOT EXISTS counts (hour_s INT, label TEXT, events INT, PRIMARY K
 CREATE TABLE IF NOT EXISTS hours (revision INTEGER PRIMARY KEY AUTOINCREMENT, hour_s INT UNIQUE);
 CREATE TABLE IF NOT EXISTS pictures (
     number INTEGER PRIMARY KEY AUTOINCREMENT, key INT, taken_s REAL, reason TEXT, data BLOB);
+CREATE TABLE IF NOT EXISTS remembered (key INT, taken_s REAL, UNIQUE (key, taken_s));
 """
 _SIGN = 1 << 63  # keys have 64 bits, and SQLite's integers are signed
 
@@ -54,7 +57,7 @@ class FrameLog:
 
     def __init__(self, path: Path) -> None:
         self._db = sqlite3.connect(path, timeout=60)
-        if not self._db.execute("SELECT 1 FROM sqlite_master WHERE name = 'pictures'").fetchone():
+        if not self._db.execute("SELECT 1 FROM sqlite_master WHERE name = 'remembered'").fetchone():
             self._db.executescript(_SCHEMA)
         if self.fact("log") is None:
             with self._db:
@@ -75,7 +78,16 @@ class FrameLog:
     # Frames and events
 
     def has(self, key: int, taken_s: float) -> bool:
-        return bool(self._frames("WHERE key = ? AND taken_s = ?", key - _SIGN, taken_s))
+        queries = (f"SELECT 1 FROM {table} WHERE key = ? AND taken_s = ?" for table in ("frames", "remembered"))
+        return any(self._db.execute(query, (key - _SIGN, taken_s)).fetchone() for query in queries)
+
+    def copies(self, key: int, most: int) -> list[Frame]:
+        return self._frames("WHERE key = ? ORDER BY taken_s DESC LIMIT ?", key - _SIGN, most)
+
+    def move(self, frame: Frame, path: bytes) -> None:
+        self._db.execute(
+            "UPDATE frames SET path = ? WHERE key = ? AND taken_s = ?", (path, frame.key - _SIGN, frame.taken_s)
+        )
 
     def add(self, frame: Frame) -> None:
         self._db.execute(f"INSERT INTO frames VALUES ({', '.join('?' * len(frame))})", (frame.key - _SIGN, *frame[1:]))
@@ -93,7 +105,8 @@ class FrameLog:
         return self._db.execute("SELECT start_s FROM events WHERE id = ?", (event,)).fetchone()[0]
 
     def votes(self, event: int) -> dict[str, float]:
-        return dict(self._db.execute("SELECT label, sum(score) FROM frames WHERE event = ? GROUP BY label", (event,)))
+        voters = "SELECT label, score FROM frames WHERE event = ? ORDER BY rowid DESC LIMIT ?"
+        return dict(self._db.execute(f"SELECT label, sum(score) FROM ({voters}) GROUP BY label", (event, MOST_VOTES)))
 
     def label_event(self, event: int, label: str) -> None:
         """Count it under `label`, in place of any earlier one."""
@@ -131,9 +144,11 @@ class FrameLog:
 
     def keep_newest(self, frames: int) -> None:
         """The counts of the events that go stay as they are."""
-        last = "(SELECT max(rowid) FROM frames) - ?"
-        old = self._db.execute(f"SELECT DISTINCT event FROM frames WHERE rowid <= {last}", (frames,)).fetchall()
-        self._db.execute(f"DELETE FROM frames WHERE rowid <= {last}", (frames,))
+        older = "FROM {0} WHERE rowid <= (SELECT max(rowid) FROM {0}) - ?".format
+        old = set(self._db.execute(f"SELECT event {older('frames')}", (frames,)))  # DISTINCT would scan a whole index
+        self._db.execute(f"INSERT OR IGNORE INTO remembered SELECT key, taken_s {older('frames')}", (frames,))
+        self._db.execute(f"DELETE {older('frames')}", (frames,))
+        self._db.execute(f"DELETE {older('remembered')}", (REMEMBERED_PER_KEPT * frames,))
         self._db.executemany(
             "DELETE FROM events WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM frames WHERE event = ?1)", old
         )

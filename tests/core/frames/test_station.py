@@ -2,8 +2,10 @@
 
 import io
 import os
+import shutil
 from collections import Counter
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -133,3 +135,56 @@ def test_a_file_that_has_taken_a_frames_name_is_not_sent_for_it(log, shoot):
     counted(log, [frame := shoot("red", 0)])
     os.replace(shoot("green", 60).path, frame.path)  # noqa: PTH105
     assert picked(log, 1) == []
+
+
+@pytest.mark.parametrize("rotate", [shutil.move, shutil.copyfile])
+def test_a_frame_that_a_script_puts_elsewhere_is_counted_once_and_can_be_sent(log, shoot, tmp_path, rotate):
+    counted(log, [frame := shoot("red", 0)])
+    (tmp_path / "old").mkdir()
+    moved = rotate(frame.path, tmp_path / "old" / Path(frame.path).name)
+    Path(frame.path).unlink(missing_ok=True)
+    assert picked(log, 1) == []
+    assert counted(log, [File.read(str(moved), NOON_S + 1e6)]) == {0: {"red": 1}}
+    assert log.has_unasked() and len(picked(log, 1)) == 1
+
+
+def test_a_frame_that_is_moved_after_its_features_have_gone_is_counted_once(log, shoot, monkeypatch):
+    monkeypatch.setattr("sunfed.frames.station.SLAB", 2)
+    frames = [shoot("red", 60 * at) for at in range(10)]
+    counted(log, frames, room_bytes=1)
+    assert counted(log, [it._replace(path=f"{it.path}.1.jpg") for it in frames], room_bytes=1) == {0: {"red": 10}}
+
+
+def test_near_copies_are_one_event_even_if_the_model_tells_them_apart(log, shoot):
+    served, features = model("red", "green"), np.array(list(COLOURS.values()), np.float32)
+    served = served._replace(forward=lambda _: features)
+    found = counted(log, [shoot("red", at / 1000, scene=1) for at in range(3)], served)
+    assert sum(found[0].values()) == 1
+
+
+def test_a_time_lapse_of_one_scene_is_an_event_every_half_hour(log, shoot):
+    frame = shoot("green", 0)
+    frames = [frame._replace(taken_s=NOON_S + at_s, path=f"{at_s}.jpg") for at_s in range(0, 3700, 10)]
+    assert counted(log, frames) == {0: {"green": 2}, 3600: {"green": 1}}
+
+
+def test_the_work_for_a_frame_does_not_grow_with_the_log(log, shoot, monkeypatch):
+    monkeypatch.setattr("sunfed.storage.frame_log.MOST_VOTES", 10)
+    frame, work = shoot("green", 0), []
+    for start in 0, 200:
+        frames = [frame._replace(taken_s=NOON_S + at / 100, path=f"{at}.jpg") for at in range(start, start + 200)]
+        counted(log, frames[:-1])
+        steps = []
+        log._db.set_progress_handler(lambda steps=steps: steps.append(1), 1)
+        counted(log, frames[-1:])
+        log._db.set_progress_handler(None, 1)
+        work.append(len(steps))
+    assert work[0] == work[1]
+
+
+def test_a_clock_that_was_never_set_gives_way_to_one_that_was(shoot):
+    assert File.read(shoot("red", 5).path, now_s=30).taken_s == NOON_S + 5
+    exif = Image.Exif()
+    exif[ExifTags.Base.DateTime] = "2027:01:15 08:00:00"
+    path = shoot("red", 20 - NOON_S, exif=exif).path
+    assert File.read(path, now_s=30).taken_s == File.read(path, NOON_S + 1e6).taken_s == 1_800_000_000
