@@ -121,6 +121,8 @@ class StationSender(Wrapper):
             return self._pictures.reset(math.inf)
         if counts.log != self.cursor.log:
             self._upto = 0
+            self._counts.reset(now_s)
+            self._pictures.reset(now_s)  # an answer that is still due must not pass for one about the new outbox
             self._note(log=counts.log, restarts=0, revision=0, noted=0, charged=0)
             return self._send(now_s)
         if now_s >= self._counts.at_s:

@@ -1,15 +1,16 @@
 """Finds the files in a folder that are new and complete. It never changes them."""
 
+import heapq
 import os
 import sqlite3
-import time
 from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 
-MAX_WAITING = 5000  # files that one look takes in hand, so that memory does not grow with a backlog
-FUTURE_NS = 60 * 10**9  # one file with a later time than this must not hide a dead camera
+from sunfed_agent.serving.health import is_credible
 
-Stamp = tuple[int, int]  # size and time of change. They are only compared for equality, since a board's clock jumps
+MAX_SETTLED = 5000  # files that one look takes in hand, so that memory does not grow with a backlog
+
+Stamp = tuple[int, int]  # size and time of change. Any difference is a change, since a board's clock jumps
 
 
 class Arrivals:
@@ -24,27 +25,13 @@ class Arrivals:
             self._db = _open(database)
 
     def look(self, suffixes: tuple[str, ...]) -> dict[str, Stamp]:
-        """Return the files that are not done, and that have not changed since the last look."""
-        before, self._waiting = self._waiting, {}
-        settled, known = {}, 0
-        for path, stamp in self._files(suffixes):
-            done = self._db.execute("SELECT size, changed_ns FROM done WHERE path = ?", (os.fsencode(path),)).fetchone()
-            known += done is not None
-            if (self.newest_ns or 0) < stamp[1] < time.time_ns() + FUTURE_NS:
-                self.newest_ns = stamp[1]
-            if done != stamp and not os.access(path, os.R_OK):
-                stamp = (-1, stamp[1])  # so that it counts as changed once its permissions are mended
-            if done == stamp:
-                continue
-            if before.get(path) == stamp:
-                settled[path] = stamp
-            elif len(self._waiting) < MAX_WAITING:
-                self._waiting[path] = stamp
-        # A folder without a single known file may be a disk that is not mounted yet.
-        if 0 < known < self._db.execute("SELECT count(*) FROM done").fetchone()[0]:
-            with self._db:
-                self._db.execute("DELETE FROM done WHERE NOT is_there(path)")
-        return dict(sorted(settled.items()))
+        """Return the files that are not done, and that have not changed since the last look.
+
+        The oldest come first, or a backlog's bursts would be torn apart.
+        """
+        oldest = heapq.nsmallest(2 * MAX_SETTLED, self._undone(suffixes), key=lambda file: (file[1][1], file[0]))
+        before, self._waiting = self._waiting, dict(oldest)
+        return dict([(path, stamp) for path, stamp in oldest if before.get(path) == stamp][:MAX_SETTLED])
 
     def finish(self, files: Iterable[tuple[str, Stamp]]) -> None:
         with self._db:
@@ -54,7 +41,27 @@ class Arrivals:
     def close(self) -> None:
         self._db.close()
 
-    def _files(self, suffixes: tuple[str, ...]) -> Iterator[tuple[str, Stamp]]:
+    def _undone(self, suffixes: tuple[str, ...]) -> Iterator[tuple[str, Stamp]]:
+        known = 0
+        if self.newest_ns and not is_credible(self.newest_ns):
+            self.newest_ns = None
+        for path, status in self._files(suffixes):
+            done = self._db.execute("SELECT size, changed_ns FROM done WHERE path = ?", (os.fsencode(path),)).fetchone()
+            known, stamp = known + (done is not None), (status.st_size, status.st_mtime_ns)
+            # A camera may date its files by a wrong clock of its own.
+            came_ns = status.st_mtime_ns if is_credible(status.st_mtime_ns) else status.st_ctime_ns
+            if came_ns > (self.newest_ns or 0) and is_credible(came_ns):
+                self.newest_ns = came_ns
+            if done != stamp and not os.access(path, os.R_OK):
+                stamp = (-1, stamp[1])  # so that it counts as changed once its permissions are mended
+            if done != stamp:
+                yield path, stamp
+        # A folder without a single known file may be a disk that is not mounted yet.
+        if 0 < known < self._db.execute("SELECT count(*) FROM done").fetchone()[0]:
+            with self._db:
+                self._db.execute("DELETE FROM done WHERE NOT is_there(path)")
+
+    def _files(self, suffixes: tuple[str, ...]) -> Iterator[tuple[str, os.stat_result]]:
         folders = [str(self._folder)]
         while folders:
             try:
@@ -71,7 +78,7 @@ class Arrivals:
                         if entry.is_dir(follow_symlinks=False):
                             folders.append(entry.path)
                         elif entry.name.lower().endswith(suffixes) and entry.is_file() and entry.stat().st_size:
-                            yield entry.path, (entry.stat().st_size, entry.stat().st_mtime_ns)
+                            yield entry.path, entry.stat()
                     except OSError:  # deleted meanwhile
                         continue
 

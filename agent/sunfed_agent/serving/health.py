@@ -7,7 +7,16 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from sunfed.clock import EARLIEST_CREDIBLE_S
 from sunfed.protocol.messages import StationStatus
+
+FUTURE_NS = 60 * 10**9
+
+
+def is_credible(at_ns: int) -> bool:
+    """One time in the future would hide a dead camera, and one from before the clock was set condemn a live one."""
+    now_ns, earliest_ns = time.time_ns(), EARLIEST_CREDIBLE_S * 10**9
+    return now_ns < earliest_ns or earliest_ns <= at_ns < now_ns + FUTURE_NS
 
 
 class Health:
@@ -34,6 +43,8 @@ class Health:
         if not self._mark.exists():
             self._mark.touch()
         marked = self._mark.stat()
+        if not is_credible(marked.st_mtime_ns):  # the clock has been put right
+            os.utime(self._mark, ns=(newest_ns or time.time_ns(),) * 2)
         if newest_ns and (not marked.st_size or newest_ns > marked.st_mtime_ns):
             self._mark.write_bytes(b"1")
             os.utime(self._mark, ns=(newest_ns, newest_ns))

@@ -98,7 +98,10 @@ class Watcher:
         if not deployed:
             return
         for at in range(0, len(files), REQUEST_FILES):
-            self._classify(self._arrivals, files[at : at + REQUEST_FILES])
+            try:
+                self._classify(self._arrivals, files[at : at + REQUEST_FILES])
+            except (OSError, sqlite3.Error) as error:  # a full disk, most often
+                raise Unavailable(str(error)) from error
             self.changed()
         if self._records and deployed.card.image_px:
             self._review(self._required())
@@ -131,7 +134,7 @@ class Watcher:
                 self.poll()
                 wait_s, self.fault = max(self._settings.poll_s, self._looking_s / LOOKING_SHARE), ""
             except (Unavailable, InputError, OSError, sqlite3.Error) as error:
-                # Each try at a model that will not load costs a start of the child.
+                # Each try at a model that will not load, or at results that cannot be kept, costs a start of the child.
                 longer_s = min(2 * wait_s, MAX_RETRY_S) if isinstance(error, Unavailable) else 0
                 wait_s = max(self._settings.poll_s, longer_s)
                 if str(error) != self.fault and not self._closing.is_set():

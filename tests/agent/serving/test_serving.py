@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import msgpack
@@ -22,6 +23,7 @@ from sunfed.storage.store import Store
 from sunfed.tensors import codec
 from sunfed_agent.serving import ServingSettings, Watcher, child, predict
 from sunfed_agent.serving.arrivals import Arrivals
+from sunfed_agent.serving.health import Health
 from sunfed_agent.serving.results import Results
 from sunfed_agent.settings import AgentSettings
 from support.fake_devices import until
@@ -194,6 +196,56 @@ def test_a_swept_model_blames_no_file_and_an_idle_child_ends(node, table):
     served.settle()
     assert served.rows("label") == [("a.csv", "jam")]
     until(lambda: not served.watcher.child.running)
+
+
+@pytest.mark.parametrize("error", [child.Unavailable("no engine"), OSError("the disk is full")])
+def test_a_fault_that_lasts_is_shown_throughout_and_starts_the_child_ever_more_seldom(node, table, monkeypatch, error):
+    served, waits_s, faults = node(), [], []
+
+    def classify(*_):
+        raise error
+
+    def wait(wait_s):
+        waits_s.append(wait_s)
+        faults.append(served.watcher.fault)
+        return len(waits_s) == 12
+
+    monkeypatch.setattr(served.watcher.child, "classify", classify)
+    monkeypatch.setattr(served.watcher._closing, "wait", wait)
+    served.adopt(table.card, table.model)
+    (served.folder / "a.csv").write_text(CALM)
+    served.watcher._watch()
+    assert waits_s[2:] == [20, 40, 80, 160, 320, 640, 1280, 2560, 3600, 3600] and set(faults[2:]) == {str(error)}
+
+
+def test_a_backlog_is_taken_oldest_first_so_that_its_bursts_stay_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("sunfed_agent.serving.arrivals.MAX_SETTLED", 4)
+    for at in range(20):
+        (path := tmp_path / f"{7 * at % 20}.csv").write_text(CALM)
+        os.utime(path, ns=(0, at))
+    with contextlib.closing(Arrivals(tmp_path, tmp_path / "ledger", ())) as arrivals:
+        times_ns = []
+        for _ in range(6):
+            arrivals.finish(files := arrivals.look((".csv",)).items())
+            times_ns += [time_ns for _, (_, time_ns) in files]
+    assert times_ns == list(range(20))
+
+
+def test_wrong_clocks_neither_hide_a_dead_camera_nor_condemn_a_live_one(tmp_path, monkeypatch):
+    health, now_ns, day_ns = Health(3600, tmp_path / "mark"), time.time_ns(), 86_400 * 10**9
+    (frame := tmp_path / "a.jpg").write_text("x")
+    with contextlib.closing(Arrivals(tmp_path, tmp_path / "ledger", ())) as arrivals:
+
+        def is_quiet(at_ns):
+            monkeypatch.setattr(time, "time_ns", lambda: at_ns)
+            arrivals.look((".jpg",))
+            return health.status(arrivals.newest_ns, (), "").is_quiet
+
+        os.utime(frame, (0, 5))  # by a camera that was never set
+        assert not is_quiet(now_ns + 10**9)
+        os.utime(frame, ns=(0, now_ns + 900 * day_ns))  # the board's clock leaps, and comes back
+        assert not is_quiet(now_ns + 900 * day_ns)
+        assert is_quiet(now_ns + day_ns)
 
 
 @pytest.mark.skipif(not hasattr(socket, "AF_UNIX"), reason="needs Unix sockets")
