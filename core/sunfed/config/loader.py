@@ -16,6 +16,7 @@ Table = dict[str, Any]
 SettingsT = TypeVar("SettingsT", bound=Record)
 
 MAX_NAME_BYTES, MAX_PATH_BYTES = 255, 4095  # Linux's
+TABLES_OF_NAMES = ("classes.rename.",)  # their keys are the user's own, in which a dot means nothing
 
 
 class SettingError(InputError):
@@ -83,13 +84,15 @@ def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> Table:
     return merged
 
 
-def nested(settings: Mapping[str, Any]) -> Table:
+def nested(settings: Mapping[str, Any], prefix: str = "") -> Table:
     """Turn keys such as `a.b` into tables."""
+    if prefix in TABLES_OF_NAMES:
+        return {parse_value(key) if key[:1] == key[-1:] == '"' else key: value for key, value in settings.items()}
     table: Table = {}
     for key, value in settings.items():
         first, *rest = key.split(".")
         inner = {".".join(rest): value} if rest else value
-        table = merge(table, {first: nested(inner) if isinstance(inner, Mapping) else inner})
+        table = merge(table, {first: nested(inner, f"{prefix}{first}.") if isinstance(inner, Mapping) else inner})
     return table
 
 
