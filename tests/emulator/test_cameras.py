@@ -6,11 +6,13 @@ from contextlib import closing
 
 import pytest
 
+from sunfed.config.loader import nested
 from sunfed.errors import InputError
 from sunfed.protocol.history import Events, Round
 from sunfed.protocol.messages import Picture
 from sunfed.storage.store import Store
 from sunfed.units import DAY_S
+from sunfed_emulator.fleet.cameras.node import CameraNode
 from sunfed_emulator.fleet.simulation import Fleet
 from sunfed_emulator.run import emulate
 from sunfed_emulator.scenario import load_scenario
@@ -64,6 +66,29 @@ def test_a_stranger_is_sent_labelled_and_then_counted_under_its_name(site, tmp_p
     for node, at_s, _ in sent:
         assert sum(other == node and at_s - DAY_S < other_s <= at_s for other, other_s, _ in sent) <= 5
     assert not facts["stall"] and facts["inference_energy_j"] > 0
+    nodes = read_csv(tmp_path / "nodes.csv")
+    assert [float(row["inferred"]) for row in nodes] == [4 * EACH] * 2
+    assert sum(float(row["inference_j"]) for row in nodes) == pytest.approx(facts["inference_energy_j"])
+
+
+def test_a_resumed_run_keeps_no_label_or_count_from_after_its_last_save(site, tmp_path, monkeypatch):
+    scenario, look = (
+        load_scenario("solar-cifar10", site | {"days": 2, "review": {"frames_per_day": 2}}),
+        CameraNode._look,
+    )
+
+    def stop_on_the_second_day(node):
+        monkeypatch.setattr("sunfed_emulator.fleet.simulation.SAVE_EVERY_S", 1e9 if node._clock.now_s > 4000 else 0)
+        if node._clock.now_s > 1.5 * DAY_S:
+            raise KeyboardInterrupt
+        look(node)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(CameraNode, "_look", stop_on_the_second_day)
+        emulate(scenario, tmp_path, report=False)
+    facts = emulate(scenario, tmp_path, report=False)
+    assert facts["labels_asked"] == 2 * 2 * 2 and sum(facts["counts"]["in_all"].values()) == 2 * 4 * EACH
+    assert sum(float(row["inferred"]) for row in read_csv(tmp_path / "nodes.csv")) == 2 * 4 * EACH
 
 
 def test_by_default_no_picture_leaves_and_the_stranger_is_counted_as_unknown(site, tmp_path, monkeypatch):
@@ -83,3 +108,16 @@ def test_by_default_no_picture_leaves_and_the_stranger_is_counted_as_unknown(sit
 def test_settings_under_which_nothing_could_be_learnt_are_refused(site, change, named):
     with pytest.raises(InputError, match=named):
         load_scenario("solar-cifar10", site | change)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ['classes.rename={ "P. leo" = "lion" }'],
+        ['classes={ rename = { "P. leo" = "lion" } }'],
+        ['classes.rename."P. leo"=lion'],
+        nested({"classes.rename": {"P. leo": "lion"}}),
+    ],
+)
+def test_a_dot_in_the_name_of_a_class_makes_no_table(overrides):
+    assert load_scenario("solar-cifar10", overrides).classes.rename == {"P. leo": "lion"}

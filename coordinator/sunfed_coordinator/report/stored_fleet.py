@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
 
-from sunfed.protocol.history import Contribution, Hour, Round, Slept, Turn
+from sunfed.protocol.history import Contribution, Hour, Inferred, Round, Slept, Turn
 from sunfed.protocol.messages import COORDINATOR
 from sunfed.records import Keyed
 from sunfed.service.status import Timeline
@@ -94,7 +94,7 @@ class StoredFleet:
         if not self.emulated_nodes:
             return {name: report.sums for name, report in self.reports.items()}
         totals = dict.fromkeys(self.emulated_nodes, NodeTotals())
-        for kind in (Contribution, Turn, Slept):
+        for kind in (Contribution, Turn, Slept, Inferred):
             for owner, _, row in self.store.newest(kind):
                 if not row.get("unasked"):  # most rows are, and making records of them would be wasted
                     name = row.get("node", owner)

@@ -22,6 +22,7 @@ from sunfed_coordinator.state.node_reports import CONDITION, CoordinatorHealth
 from sunfed_coordinator.wiring import own_selector, with_stations
 from sunfed_emulator.devices import Device
 from sunfed_emulator.fleet import snapshot
+from sunfed_emulator.fleet.cameras import saved_files
 from sunfed_emulator.fleet.cameras.deal import deal_frames
 from sunfed_emulator.fleet.cameras.desk import EmulatedDesk
 from sunfed_emulator.fleet.cameras.node import CameraNode
@@ -54,11 +55,12 @@ class Fleet:
         private = per_node(scenario.fleet.private, len(devices), "fleet.private")
         self._is_private = {device.name: is_private for device, is_private in zip(devices, private, strict=True)}
         self.latest: Round | None = None
-        self._round_closed = False
+        self._round_closed, self._cache, self._snapshots = False, cache, 0
         self._began_cpu_s = time.process_time()
         if saved := self.store.load(EMULATOR).get(snapshot.KEY):
             last = Snapshot.model_validate(saved)
             last.restore(devices)
+            self._snapshots = last.number
             self.clock.now_s, self._began_cpu_s = last.now_s, self._began_cpu_s - last.cpu_s
         worker_config = WorkerConfig(
             task=scenario.task, compute=scenario.compute, seed=scenario.seed, folder=str(cache), emulated=True
@@ -136,8 +138,13 @@ class Fleet:
 
     def _camera_nodes(self, cache: Path) -> dict[str, EmulatedNode]:
         dealt, context, nodes = deal_frames(self.scenario), self._context, dict[str, EmulatedNode]()
+        saved_files.restore(cache, self._snapshots)
         self.desk = EmulatedDesk(
-            cache / "labels", Path(self.scenario.task.data or ""), dealt, self.clock, self._coordinator_host.tell
+            cache / saved_files.DESK,
+            Path(self.scenario.task.data or ""),
+            dealt,
+            self.clock,
+            self._coordinator_host.tell,
         )
         runner = runner_for(context, str(self.desk.root), "desk")
         self._desk_worker, models = (
@@ -182,7 +189,11 @@ class Fleet:
         for device in self.devices:
             device.supply.advance(self.clock.now_s)
         self._blobs.flush(in_use)
-        self.store.save(EMULATOR, snapshot.KEY, Snapshot.of(self.devices, self.clock.now_s, self._cpu_s()))
+        self._snapshots += 1
+        if self.desk:
+            saved_files.save(self._cache, self._snapshots)
+        last = Snapshot.of(self.devices, self.clock.now_s, self._cpu_s(), self._snapshots)
+        self.store.save(EMULATOR, snapshot.KEY, last)
         self.store.save(COORDINATOR, CONDITION, CoordinatorHealth(stall=self.coordinator.stall))  # for `sunfed status`
         self.store.commit()
         self._blobs.sweep(in_use)

@@ -14,11 +14,12 @@ class Snapshot(Record):
     now_s: float
     cpu_s: float
     devices: tuple[tuple[Figures, Figures, Figures], ...]
+    number: int = 0  # counts a run's snapshots
 
     @classmethod
-    def of(cls, devices: list[Device], now_s: float, cpu_s: float) -> "Snapshot":
+    def of(cls, devices: list[Device], now_s: float, cpu_s: float, number: int = 0) -> "Snapshot":
         figures = tuple(tuple(map(_figures, _parts(device))) for device in devices)
-        return cls.model_construct(now_s=now_s, cpu_s=cpu_s, devices=figures)  # type: ignore[arg-type]
+        return cls.model_construct(now_s=now_s, cpu_s=cpu_s, devices=figures, number=number)  # type: ignore[arg-type]
 
     def restore(self, devices: list[Device]) -> None:
         for device, saved in zip(devices, self.devices, strict=True):

@@ -69,9 +69,10 @@ class Supply(Sensor):
         """Spend energy on learning in no time, as a burst on the radio does."""
         self.learning_j += self._take(energy_j)
 
-    def serve(self, energy_j: float) -> None:
-        """Spend energy on classifying, which is the node's own job and no part of learning."""
-        self.inference_j += self._take(energy_j)
+    def serve(self, energy_j: float) -> float:
+        """Spend energy on classifying, which is the node's own job and no part of learning. Return what it had."""
+        self.inference_j += (taken_j := self._take(energy_j))
+        return taken_j
 
     def suspend(self, duration_s: float) -> None:
         """Sleep from the time of the last `advance`. The node wakes by itself, unless it blacks out first."""

@@ -32,6 +32,6 @@ class CameraNode(EmulatedNode):
         self._clock.at(now_s + LOOK_S, self._look)
         if not (self._running() and self.node.deployed):
             return
-        if (energy_j := self._camera.serve(self.node.deployed, now_s, *self._sender.room(now_s))) is not None:
-            self._supply.serve(energy_j)
+        if work := self._camera.serve(self.node.deployed, now_s, *self._sender.room(now_s)):
+            self._world.store.log(self.name, now_s, work.changed(energy_j=self._supply.serve(work.energy_j)))
             self.tell(FramesChanged())

@@ -9,6 +9,7 @@ from sunfed.config.cost_table import Profile
 from sunfed.frames.pictures import File
 from sunfed.frames.station import Station
 from sunfed.learning.features.served import ServedModels
+from sunfed.protocol.history import Inferred
 from sunfed.protocol.jobs import Deployed
 from sunfed.storage.frame_log import FrameLog
 from sunfed_agent.control.costs import WorkerState, forward_cost
@@ -25,8 +26,8 @@ class EmulatedCamera:
         self.outbox, self._served = FrameOutbox(path), 0  # a run that resumes enters them again, which changes nothing
         self._generation = ""
 
-    def serve(self, deployed: Deployed, now_s: float, pictures: int, sent: int) -> float | None:
-        """Do what a board would have done since the last call. Return its joules, or None if there was nothing."""
+    def serve(self, deployed: Deployed, now_s: float, pictures: int, sent: int) -> Inferred | None:
+        """Do what a board would have done since the last call. Return its cost, or None if there was nothing."""
         due = self._shots[self._served : bisect_right(self._shots, now_s, key=lambda shot: shot.taken_s)]
         if not (due or self.outbox.is_behind(deployed.model) or (pictures and self.outbox.can_pick(sent))):
             return None
@@ -47,4 +48,4 @@ class EmulatedCamera:
         self._generation = served.generation
         engine_j = startup.engine.energy_j - startup.model.energy_j
         passes_j = len(new) * forward_cost(self._profile, deployed.card, self._pixels).energy_j
-        return starts * startup.process.energy_j + engine_j + passes_j
+        return Inferred(samples=len(new), energy_j=starts * startup.process.energy_j + engine_j + passes_j)
