@@ -116,7 +116,11 @@ def attacks(options):
             for node in range(NODES):
                 shifted = (labels - 2 * node) % (labels.max() + 1)
                 rows.append(attack(values, shifted, size, epsilon, np.random.default_rng(node)))
-            cells = [f"{round(it, 2) + 0:.2f}" for it in np.mean(rows, axis=0)] if all(rows) else ["sends nothing"] + [""] * 4
+            cells = (
+                [f"{round(it, 2) + 0:.2f}" for it in np.mean(rows, axis=0)]
+                if all(rows)
+                else ["sends nothing"] + [""] * 4
+            )
             print(f"| {name} | {size:,} |", " | ".join(cells), "|", flush=True)
 
 
