@@ -44,14 +44,9 @@ def test_the_rate_warms_up_and_falls_and_fits_an_invitation(setting, adopted):
     assert rates[-1] < rates[0] < max(rates) == tuning.SETTINGS[setting].rate
 
 
-def test_good_features_are_not_put_through_local_steps():
-    assert tuning.for_step(tuning.first(0.7), 0).local_steps and not tuning.for_step(tuning.first(0.9), 0).local_steps
-    assert tuning.following(tuning.first(0.9), gained=False) is None
-
-
 @pytest.mark.parametrize(
     ("local", "validation", "gain", "again"),
     [(True, 0.7, 0.002, True), (True, 0.97, 0.015, False), (False, 0.9, 0.03, True), (False, 0.8, 0.03, False)],
 )
 def test_a_block_is_repeated_while_there_is_much_to_gain(local, validation, gain, again):
-    assert tuning.is_worth_repeating(tuning.first(0 if local else 1), validation, gain) == again
+    assert tuning.is_worth_repeating(TuningTrial(setting=0 if local else 1), validation, gain) == again

@@ -18,7 +18,8 @@ from sunfed_coordinator.state import scores
 from sunfed_coordinator.state.progress import GlobalState, Stage, TuningTrial
 
 # The share of its errors that fine-tuning is expected to take from a model, before it has been tried.
-TUNING_GAIN = 0.15
+# It took 15% from a model with 77% accuracy, and nothing from one with 89%.
+TUNING_GAIN = 0.08
 HEAD_GAIN = 0.1  # likewise, for a hidden layer
 LONGEST_WAIT_S = 2 * DAY_S  # for a site that fine-tuning or a new generation needs; a dull day is shorter
 MARGIN = 1.5  # on the bytes of a block, for the statistics and checks that follow it
@@ -101,7 +102,7 @@ class PretrainedCourse(StagedCourse):
             return Step("rest")
         if not trial and progress.steps % max(1, self.steps_between_checks) == 0 and self._should_tune(offers):
             counted = self._weight(teachers := self.teachers())
-            return progress.changed(tuning=self._first_trial(), tuned_samples=counted, tuned_sites=len(teachers))
+            return progress.changed(tuning=TuningTrial(), tuned_samples=counted, tuned_sites=len(teachers))
         return super().before_round(offers)
 
     def can_nominate(self) -> bool:
@@ -124,9 +125,6 @@ class PretrainedCourse(StagedCourse):
         if served <= covered and self._weight(present) >= ENOUGH_SAMPLES * self._weight(earlier):
             return []
         return [node for node in earlier if not holdings[node].statistics]
-
-    def _first_trial(self) -> TuningTrial:
-        return tuning.first(self.progress.adopted.validation if self.progress.adopted else 0.0)
 
     def _next_block(self, trial: TuningTrial, offers: Offers) -> Step | GlobalState | None:
         if trial.judged:
@@ -155,9 +153,7 @@ class PretrainedCourse(StagedCourse):
         progress, roster, teachers = self.progress, self.roster, self.teachers()
         counted = self._weight(teachers)
         has_grown = counted >= 2 * progress.tuned_samples or len(teachers) > 1.2 * progress.tuned_sites > 0
-        if not (
-            has_grown and progress.generation_is_adopted and (able := self._able_to_tune(self._first_trial(), offers))
-        ):
+        if not (has_grown and progress.generation_is_adopted and (able := self._able_to_tune(TuningTrial(), offers))):
             return False
         # The first nodes to wake must not spend the fleet's fine-tuning on their own sites.
         silent = [
@@ -181,9 +177,7 @@ class PretrainedCourse(StagedCourse):
         recalls = [it.value for name, it in by_class.items() if it.value is not None and name in taught]
         gain = TUNING_GAIN * (1 - fmean(recalls)) if recalls else 0.0
         passes_j = sum(offer.features.pass_j for offer in able.values() if offer.features)
-        node_j = (
-            tuning.steps(self._first_trial()) * sum(offer.cost_j or 0.0 for offer in able.values()) + passes_j
-        ) / len(able)
+        node_j = (tuning.TRIAL_STEPS * sum(offer.cost_j or 0.0 for offer in able.values()) + passes_j) / len(able)
         is_cheap = node_j * len(self.roster.members) <= 100 * gain * settings.point_wh * WH_J
         return gain > 0 and gain >= settings.min_gain and is_cheap
 

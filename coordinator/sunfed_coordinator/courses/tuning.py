@@ -8,17 +8,12 @@ from sunfed_coordinator.state.progress import TuningTrial
 LOCAL, CENTRAL = Tuning(share=0.25, rate=0.5), Tuning(share=0.25, rate=0.3, local_steps=False)
 SETTINGS = (LOCAL, CENTRAL)
 TRIAL_STEPS, BLOCK_STEPS = 10, 20
-GOOD_FEATURES = 0.85  # a validation accuracy that a trial of local steps has no prospect of beating
 CEILING = 0.98  # beyond it validation cannot show whether more local steps help or harm
 LEAST_CENTRAL_SHARE = (
     0.2  # of the errors, that a block must remove for the next, which gains less, to be worth its bytes
 )
 MAX_TRIES = 3  # of a block that keeps being given up
 WARM_UP_STEPS, LAST_RATE = 3, 0.3
-
-
-def first(validation: float) -> TuningTrial:
-    return TuningTrial(setting=SETTINGS.index(LOCAL if validation < GOOD_FEATURES else CENTRAL))
 
 
 def steps(trial: TuningTrial) -> int:

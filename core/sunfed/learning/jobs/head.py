@@ -44,9 +44,13 @@ def run(context: JobContext, job: WorkJob, shard: Shard | None, _stop: Stop | No
     except DamagedSegment:  # draw from what is left. The next scan finds the loss, and has it computed again
         return run(context, job, shard, _stop)
     gradient = head_gradient.gradient(weights, features, targets[usable[chosen]], importance, random)
-    precision = job.card.precision(True in job.recipe.int8)
     zeros = {name: np.zeros_like(values) for name, values in gradient.items()}
-    update, residual = make_update(zeros, gradient, {}, precision, context.read(job.residual) if job.residual else {})
+    is_rounded, residual = True in job.recipe.int8, context.read(job.residual) if job.residual else {}
+    # The last layer is small, and the nodes' gradients of it nearly cancel, so their signs would be mostly noise.
+    last = {head.OUT_WEIGHT: gradient.pop(head.OUT_WEIGHT)}
+    update, residual = make_update(zeros, gradient, {}, job.card.precision(is_rounded), residual)
+    finer, residual = make_update(zeros, last, {}, "int8" if is_rounded else "exact", residual)
+    update |= finer
     update[head.GRADIENT_WEIGHT] = np.asarray(min(float(importance.sum()), len(fleet_counts)))
     return WorkResult(
         update=context.write(update), samples=len(chosen), residual=context.keep(residual) if residual else None
