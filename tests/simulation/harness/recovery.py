@@ -116,8 +116,12 @@ def stalls_and_resumes(world, hindrance):
 
 
 def _darken(node):
-    node.kill()
-    return node.boot
+    def revive():
+        node.dead = False
+        node.boot()
+
+    node.die()  # or a boot that the storm had scheduled would bring it back
+    return revive
 
 
 def _drain(node):
