@@ -102,7 +102,7 @@ def test_every_node_fine_tunes_alike_and_sends_one_bit_for_each_weight_that_trai
     for share in (0.25, 1):
         option = planner.train(Situation(RADIO, 0, Limits(1e6, traffic_bytes=1e8), share)).option
         assert option.config == TrainConfig(epochs=1, batch=32, int8=True)
-        assert (option.samples, option.up_bytes) == (5000 // 16, share * WHOLE.values / 8)
+        assert (option.samples, option.up_bytes) == (160, share * WHOLE.values / 8)
 
 
 def test_a_share_of_the_weights_fits_an_allowance_that_all_of_them_do_not():

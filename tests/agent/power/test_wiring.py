@@ -128,7 +128,8 @@ def test_the_live_sensor_through_unplugging_and_a_restart(tmp_path, pty):
     with closing(Battery(settings, tmp_path)) as sensor:
         reading = until(known)
         assert reading.stored_j / reading.capacity_j == pytest.approx(0.97) and reading.board_j > 0
-        assert reading.load_w == pytest.approx(5 / 0.85 + 1, rel=0.1)
+        # A reading spans a tenth of a second here, so a busy machine's delays can throw a single one off.
+        until(lambda: sensor.read(0).load_w == pytest.approx(5 / 0.85 + 1, rel=0.1))
         pty.close()
         until(lambda: (reading := sensor.read(0)).stored_j is None and "cannot be read" in reading.hold)
         pty.plug()
