@@ -46,7 +46,13 @@ def test_the_rate_warms_up_and_falls_and_fits_an_invitation(setting, adopted):
 
 @pytest.mark.parametrize(
     ("local", "validation", "gain", "again"),
-    [(True, 0.7, 0.002, True), (True, 0.97, 0.015, False), (False, 0.9, 0.03, True), (False, 0.8, 0.03, False)],
+    [
+        (True, 0.7, 0.002, True),
+        (True, 0.97, 0.015, False),
+        (False, 0.9, 0.03, True),
+        (False, 0.8, 0.03, False),
+        (False, 0.98, 0.005, False),
+    ],
 )
 def test_a_block_is_repeated_while_there_is_much_to_gain(local, validation, gain, again):
     assert tuning.is_worth_repeating(TuningTrial(setting=0 if local else 1), validation, gain) == again

@@ -8,7 +8,7 @@ from sunfed_coordinator.state.progress import TuningTrial
 LOCAL, CENTRAL = Tuning(share=0.25, rate=0.5), Tuning(share=0.25, rate=0.3, local_steps=False)
 SETTINGS = (LOCAL, CENTRAL)
 TRIAL_STEPS, BLOCK_STEPS = 10, 20
-CEILING = 0.98  # beyond it validation cannot show whether more local steps help or harm
+CEILING = 0.98  # beyond it validation cannot show whether another block helps or harms
 LEAST_CENTRAL_SHARE = (
     0.2  # of the errors, that a block must remove for the next, which gains less, to be worth its bytes
 )
@@ -23,9 +23,8 @@ def steps(trial: TuningTrial) -> int:
 
 def is_worth_repeating(trial: TuningTrial, validation: float, gain: float) -> bool:
     """Of a block that has gained. `validation` is the accuracy before it."""
-    if SETTINGS[trial.setting] is LOCAL:
-        return validation + gain < CEILING
-    return gain >= LEAST_CENTRAL_SHARE * (1 - validation)
+    is_enough = SETTINGS[trial.setting] is LOCAL or gain >= LEAST_CENTRAL_SHARE * (1 - validation)
+    return is_enough and validation + gain < CEILING
 
 
 def for_step(trial: TuningTrial, step: int) -> Tuning:
