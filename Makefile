@@ -8,7 +8,7 @@ demo: $(READY)
 	$(BIN)/sunfed emulate demo
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 3 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 One pass takes in all that is waiting, commits once, and only then lets messages leave and a job start.
 """
 
+import errno
 import logging
 import math
 import queue
@@ -233,7 +234,8 @@ class Service:
         try:
             result = self.run_job(job)
         except Exception as error:  # the machine must hear of every job's end, or it would wait for ever
-            logger.exception("A job crashed")
+            if getattr(error, "errno", None) != errno.ENOSPC:  # a full disk is no bug, and is named below
+                logger.exception("A job crashed")
             result = Failed(reason=f"{type(error).__name__}: {error}"[:1000])
         if isinstance(result, Failed):
             logger.error("%s failed: %s", type(job).__name__, result.reason)
