@@ -51,6 +51,11 @@ class _Retry:
         self.at_s, self.is_waiting = now_s + self._wait_s, True
         self._wait_s = min(2 * self._wait_s, LAST_RETRY_S)
 
+    def hasten(self, at_s: float) -> None:
+        """Something new need not wait, unless an answer is still due."""
+        if not self.is_waiting:
+            self.at_s = min(self.at_s, at_s)
+
     def reset(self, at_s: float) -> None:
         self.at_s, self.is_waiting, self._wait_s = at_s, False, FIRST_RETRY_S
 
@@ -99,9 +104,9 @@ class StationSender(Wrapper):
                 if not filed.refusal:  # it counts from when it arrived, or an outage would allow one more
                     self._note(noted=self._picture[0], sent_s=(*self.cursor.sent_s[:-1], now_s))
                     self._pictures.reset(now_s)
-        for retry, at_s in ((self._counts, max(now_s, self._counts_s)), (self._pictures, now_s)) if is_own else ():
-            if not retry.is_waiting:
-                retry.at_s = min(retry.at_s, at_s)
+            case Reconfigured(FramesChanged()):
+                self._counts.hasten(max(now_s, self._counts_s))
+                self._pictures.hasten(now_s)
         if now_s >= min(self._counts.at_s, self._pictures.at_s):
             self._send(now_s)
         return self._out

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from sunfed.runtime.arrays import unit
 from sunfed.tensors import head
 from sunfed.tensors.codec import Tensors
 from sunfed_coordinator.aggregation.lda import Pooled
@@ -16,7 +17,7 @@ MARGIN = 0.15
 def limits(total: Pooled, classes: Sequence[str], sites: Sequence[Site], seen: Mapping[str, float]) -> Tensors:
     """A class's limit suits the site where it looks least usual. `seen` has low cosines of the desk's own pictures."""
     position = {name: at for at, name in enumerate(total.classes)}
-    centres = total.means / (np.linalg.norm(total.means, axis=1, keepdims=True) + 1e-30)
+    centres = unit(total.means)
     spare = total.counts.sum() - len(total.classes)
     least = np.array([seen.get(name, 1.0) if spare >= 2 else -1.0 for name in total.classes])
     scatter = np.trace(total.covariance) * total.counts.sum() / max(spare, 1)

@@ -9,9 +9,8 @@ LOCAL, CENTRAL = Tuning(share=0.25, rate=0.5), Tuning(share=0.25, rate=0.3, loca
 SETTINGS = (LOCAL, CENTRAL)
 TRIAL_STEPS, BLOCK_STEPS = 10, 20
 CEILING = 0.98  # beyond it validation cannot show whether another block helps or harms
-LEAST_CENTRAL_SHARE = (
-    0.2  # of the errors, that a block must remove for the next, which gains less, to be worth its bytes
-)
+# Of the errors, that a block must remove for the next, which gains less, to be worth its bytes.
+LEAST_CENTRAL_SHARE = 0.2
 MAX_TRIES = 3  # of a block that keeps being given up
 WARM_UP_STEPS, LAST_RATE = 3, 0.3
 

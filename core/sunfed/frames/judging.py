@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sunfed.config.classes import UNKNOWN
-from sunfed.runtime.arrays import Forward
+from sunfed.runtime.arrays import Forward, unit
 from sunfed.runtime.inputs import InputSpec
 from sunfed.tensors import head
 from sunfed.tensors.codec import CLASSES, Tensors, unpack_names
@@ -44,7 +44,3 @@ def judge(weights: Tensors, features: np.ndarray) -> Judged:
         centres = weights[head.CENTRES][best].astype(np.float32)
         fit = np.sum(unit(features) * centres, axis=1) - weights[head.LEAST_COSINE][best]
     return Judged(logits, best, 1 / np.exp(logits - logits.max(axis=1, keepdims=True)).sum(axis=1), fit)
-
-
-def unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-30)

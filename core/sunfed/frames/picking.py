@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from sunfed.config.review import Reason
-from sunfed.frames.judging import judge, unit
+from sunfed.frames.judging import judge
 from sunfed.records import seed_for
+from sunfed.runtime.arrays import unit
 from sunfed.storage.frame_log import Frame
 from sunfed.tensors import head
 from sunfed.tensors.codec import Tensors

@@ -15,7 +15,7 @@ from sunfed.frames.judging import ServedModel, judge
 from sunfed.frames.picking import Picker
 from sunfed.frames.pictures import File, content_of, small_copy
 from sunfed.protocol.messages import Picture
-from sunfed.runtime.arrays import batch_size, one_blas_thread
+from sunfed.runtime.arrays import batch_size, narrowed, one_blas_thread
 from sunfed.runtime.inputs import InputSpec, verdict
 from sunfed.runtime.predictions import Prediction
 from sunfed.storage.frame_log import Frame, FrameLog
@@ -26,7 +26,6 @@ USUAL_ROWS = 2000  # of recent counts, that tell which classes are usual at this
 MOST_CANDIDATES, MOST_ASKED = 5000, 2000  # frames
 ROW_BYTES = 650  # that a frame takes beside its features, with its share of those that are only remembered
 MOST_COPIES = 8  # that a frame is compared with: a dead sensor may give the same bytes for ever
-LARGEST = float(np.finfo(np.float16).max)
 
 
 class _Decoded(NamedTuple):
@@ -97,7 +96,7 @@ class Station:
             batches = ([it.pixels for it in good[at : at + size]] for at in range(0, len(good), size))
             features = np.concatenate([served.forward(spec.inputs(batch)) for batch in batches])
             judged = judge(served.head, features)
-        labels, narrow = judged.labels(served.classes), features.clip(-LARGEST, LARGEST).astype(np.float16)
+        labels, narrow = judged.labels(served.classes), narrowed(features)
         touched = set()
         with log.transaction():
             for at in sorted(np.flatnonzero(np.isfinite(judged.score)), key=lambda at: good[at].file.taken_s):

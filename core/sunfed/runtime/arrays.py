@@ -44,3 +44,13 @@ def widened(ranges: np.ndarray) -> np.ndarray:
     sizes = (np.nan_to_num(ranges) * [-1, 1]).clip(0, 1e30)
     coarse = 2 ** (np.ceil(8 * np.log2(sizes.clip(min=1e-30))) / 8)
     return (np.where(sizes > 0, coarse, 0) * [-1, 1]).astype(np.float32)
+
+
+def narrowed(features: np.ndarray) -> np.ndarray:
+    """As features are stored: in float16, with what lies beyond its range held at the edge."""
+    largest = float(np.finfo(np.float16).max)
+    return features.clip(-largest, largest).astype(np.float16)
+
+
+def unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-30)

@@ -7,9 +7,9 @@ import numpy as np
 from sunfed.data.sample_index import Samples, find
 from sunfed.learning.features.cache import DamagedSegment, FeatureCache, widen
 from sunfed.learning.schedule import Stop
+from sunfed.runtime.arrays import narrowed
 
 SLAB = 1024  # samples at a time: all that a power cut can cost, and all that is in memory
-LARGEST = float(np.finfo(np.float16).max)
 
 # From rows, to batches of the rows that could be read and their features.
 Extract = Callable[[np.ndarray], Iterator[tuple[np.ndarray, np.ndarray]]]
@@ -59,7 +59,7 @@ class FeatureSource:
             if batches:
                 features = np.concatenate([values for _, values in batches])
                 if self.cache:
-                    narrow = features.clip(-LARGEST, LARGEST).astype(np.float16)
+                    narrow = narrowed(features)
                     self.cache.add(samples.keys[read], narrow)
                     features = widen(narrow)
                 yield read, features

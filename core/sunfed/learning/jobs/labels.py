@@ -15,7 +15,6 @@ from sunfed.data.dataset import UNREADABLE, Dataset, ranks_in_class
 from sunfed.data.images import ImageFolder, ImageReader, class_folders, image_files
 from sunfed.data.sample_index import Samples
 from sunfed.errors import DataUnavailable
-from sunfed.frames.judging import unit
 from sunfed.learning.features.cache import keep_generations
 from sunfed.learning.features.source import FeatureSource
 from sunfed.learning.jobs.context import JobContext
@@ -23,7 +22,7 @@ from sunfed.learning.jobs.evaluate import UNSEEN, count_hits
 from sunfed.learning.jobs.node_data import independent_samples
 from sunfed.protocol.jobs import Labels, LabelsRead, ReadLabels
 from sunfed.records import digest_of
-from sunfed.runtime.arrays import one_blas_thread
+from sunfed.runtime.arrays import one_blas_thread, unit
 from sunfed.tensors import head
 from sunfed.tensors.codec import CLASSES, unpack_names
 from sunfed.tensors.moments import Moments
